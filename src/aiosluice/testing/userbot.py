@@ -1,0 +1,152 @@
+"""Userbot's LLM API: tokens reserved on arrival and corrected at the end."""
+
+import asyncio
+import json
+import math
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Unpack
+
+from aiohttp import web
+
+from .server import Call, Options, Simulator, reply, require_positive
+
+CHAT, EMBEDDINGS = "/v1/chat/completions", "/v1/embeddings"
+CEILINGS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+DEFAULT_CEILING = 16_384
+MAX_BYTES = 30_000_000
+MAX_TOOLS = 128
+CHUNKS = 4
+
+
+class Userbot(Simulator):
+    """Sliding windows of `requests` and `tokens` for each model, summed over all keys.
+
+    `answer` maps a prompt's text to the length in tokens of its uncut answer: by default
+    long-tailed, with a median of 100. `generation` maps that many tokens to seconds: by default
+    0.3 s plus 80 tokens a second, scaled by `per / 60`.
+
+    Userbot does not publish these, so they are assumed: OpenAI's paths, shapes and streams;
+    `chars_per_token` as the input estimate; that refused calls are free; that a corrected
+    reservation keeps its start time; 413 over 30,000,000 bytes and 400 over 128 tools.
+    """
+
+    _per_model = True
+
+    def __init__(
+        self,
+        requests: int = 500,
+        tokens: int = 60_000,
+        per: float = 60,
+        *,
+        chars_per_token: float = 4,
+        answer: Callable[[str], int] | None = None,
+        generation: Callable[[int], float] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(requests, per, **options)
+        require_positive(tokens=tokens, chars_per_token=chars_per_token)
+        self.tokens = tokens
+        self._chars_per_token = chars_per_token
+        self._answer = answer or self._typical_answer
+        self._generation = generation or (lambda tokens: (0.3 + tokens / 80) * per / 60)
+
+    def _typical_answer(self, prompt: str) -> int:
+        return math.ceil(100 * random.Random(f"{self._seed} {prompt!a}").lognormvariate(0, 0.7))
+
+    async def _respond(self, request: web.Request, call: Call, body: Any) -> web.StreamResponse:
+        if call.method != "POST" or call.path not in (CHAT, EMBEDDINGS):
+            return reply(404, {"message": f"Only POST {CHAT} and {EMBEDDINGS} exist"})
+        if len(await request.read()) > MAX_BYTES:
+            return reply(413, {"message": "The request body is over 30 MB"})
+        try:
+            if call.model is None:
+                raise ValueError("the body must be a JSON object with a model")
+            texts, ceiling, n = read_chat(body) if call.path == CHAT else read_embeddings(body)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            return reply(400, {"message": f"Invalid request: {error!r}"})
+        prompt = sum(math.ceil(len(text) / self._chars_per_token) for text in texts)
+        reserved = prompt + ceiling * n
+        ledger = self._ledger(call.model)
+        if ledger.requests >= self.requests or ledger.tokens + reserved > self.tokens:
+            return reply(429, {"message": "Rate limit for public API exceeded"})
+        entry = ledger.book(call.at, tokens=reserved)
+        call.tokens = reserved
+
+        wanted = self._answer(texts[0]) if ceiling else 0
+        length = min(wanted, ceiling)
+        seconds = self._generation(length)
+        usage = {"prompt_tokens": prompt, "total_tokens": prompt + length * n}
+        if call.path == EMBEDDINGS:
+            await asyncio.sleep(seconds)
+            vector = {"object": "embedding", "embedding": [0.5, -0.5, 0.5, -0.5]}
+            data = [{**vector, "index": index} for index in range(len(texts))]
+            return reply(200, {"object": "list", "model": call.model, "data": data, "usage": usage})
+
+        usage["completion_tokens"] = length * n
+        finish = "length" if wanted > ceiling else "stop"
+        created = int(self._wall(call.at))
+        head = {"id": f"chatcmpl-{len(self.log)}", "created": created, "model": call.model}
+
+        def settle() -> None:
+            call.tokens = usage["total_tokens"]
+            ledger.correct(entry, call.tokens)
+
+        def choices(field: str, tokens: int, finish: str | None) -> list[dict[str, Any]]:
+            message = {"role": "assistant", "content": "bla " * tokens}
+            return [{"index": i, field: message, "finish_reason": finish} for i in range(n)]
+
+        if not body.get("stream"):
+            await asyncio.sleep(seconds)
+            settle()
+            whole = {"choices": choices("message", length, finish), "usage": usage}
+            return reply(200, {**head, "object": "chat.completion", **whole})
+
+        options = body.get("stream_options")
+        with_usage = isinstance(options, dict) and options.get("include_usage")
+        head |= {"object": "chat.completion.chunk"} | ({"usage": None} if with_usage else {})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+
+        async def send(data: str) -> None:
+            # A client that hangs up does not stop the generation, and pays for all of it.
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write(f"data: {data}\n\n".encode())
+
+        await self._depart(call, response)
+        await send(json.dumps({**head, "choices": choices("delta", 0, None)}))
+        for part in range(CHUNKS):
+            await asyncio.sleep(seconds / CHUNKS)
+            piece = choices("delta", (length + part) // CHUNKS, None)
+            await send(json.dumps({**head, "choices": piece}))
+        settle()
+        await send(json.dumps({**head, "choices": choices("delta", 0, finish)}))
+        if with_usage:
+            await send(json.dumps({**head, "choices": [], "usage": usage}))
+        await send("[DONE]")
+        return response
+
+
+def read_chat(body: dict[str, Any]) -> tuple[list[str], int, int]:
+    """The prompt's text (messages and tools, no attachments), the ceiling, and `n`."""
+    tools = body.get("tools") or []
+    if len(tools) > MAX_TOOLS:
+        raise ValueError(f"more than {MAX_TOOLS} tools")
+    texts = []
+    for message in body["messages"]:
+        content = message.get("content") or ""
+        texts += [content] if isinstance(content, str) else [p.get("text", "") for p in content]
+        texts += map(json.dumps, message.get("tool_calls") or [])
+    ceiling = next((body[name] for name in CEILINGS if body.get(name) is not None), DEFAULT_CEILING)
+    n = 1 if body.get("n") is None else body["n"]
+    if not all(isinstance(number, int) and number > 0 for number in (ceiling, n)):
+        raise ValueError("max_tokens and n must be positive integers")
+    return ["".join([*texts, *map(json.dumps, tools)])], ceiling, n
+
+
+def read_embeddings(body: dict[str, Any]) -> tuple[list[str], int, int]:
+    texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise ValueError("input must be a string or a list of strings")
+    return texts, 0, 1
