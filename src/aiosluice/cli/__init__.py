@@ -2,8 +2,14 @@
 
 import click
 
+from .demo import demo
+from .simulate import simulate
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+@click.group(
+    commands=[demo, simulate],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="aiosluice")
 def cli() -> None:
     """Use an API's whole quota without being told 429."""
