@@ -1,0 +1,306 @@
+"""A call from its first admission to its last attempt."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from math import inf
+from typing import Any, Generic, Literal, Protocol, TypeVar
+
+from ..errors import NeverFits, QuotaExhausted, RetriesExhausted, SluiceError, StoreUnavailable
+from ..limits import check_number, figure
+from ..line import LONGEST_PAUSE, next_place
+from ..providers import Reply, Request, Verdict
+from ..providers.headers import Headers, request_id
+from ..stores.memory import clock
+from .attempt import Attempt
+from .backoff import Backoff, Setback
+from .gate import Gate
+from .price import Price
+
+R = TypeVar("R")
+
+# It never reached the server; nor will it next time; it may have reached it.
+Failure = Literal["unsent", "hopeless", "dropped"]
+
+IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
+_SHOWN = 2000  # characters of a refusal's body that an error keeps
+
+
+class Wire(Protocol[R]):
+    """What an HTTP client must offer, for one request."""
+
+    @property
+    def replayable(self) -> bool: ...
+
+    async def send(self, attempt: Attempt, body: bytes | None) -> tuple[R, int, Headers]:
+        """Send once, with `body` in place of the caller's if given. Returns at the headers."""
+
+    async def peek(self, response: R, whole: bool) -> bytes:
+        """The body, or unless `whole` enough of it, leaving it for the caller to read."""
+
+    def watch(self, response: R, attempt: Attempt) -> None:
+        """Feed the body to the attempt's reader, and finish the attempt when it ends."""
+
+    def discard(self, response: R) -> None: ...
+
+    def failure(self, error: BaseException) -> Failure | None:
+        """None for an error that is not the network's, such as the caller's own timeout."""
+
+
+class Call(Generic[R]):
+    sent = False
+    _acted = False  # some attempt may have taken effect
+    last_chance = False  # nobody waits for the outcome any more, so do not try again
+    keep_slots: Callable[[Attempt], None] | None = None  # told of an attempt that may have acted
+
+    def __init__(
+        self,
+        gate: Gate,
+        request: Request,
+        headers: Headers,
+        *,
+        key: str | None,
+        account: str | None,
+        model: str | None = None,
+        tokens: float | None = None,
+        cost: Mapping[str, float] | None = None,
+        max_wait: float | None = None,
+        background: bool = False,
+        in_flight: Callable[[bool], object] | None = None,
+    ) -> None:
+        if max_wait is not None:
+            check_number("max_wait", max_wait, endless=True)
+        self.gate, self._request, self._headers = gate, request, headers
+        self.price = Price(gate, request, model, tokens, cost)
+        self._scope = key, self.price.model, account
+        self.max_wait, self._in_flight = max_wait, in_flight
+        self.headroom = gate.budget.headroom if background else None
+        self._order = self._attempts = self._failures = 0
+
+    async def run(self, wire: Wire[R]) -> R:
+        gate, price = self.gate, self.price
+        try:
+            while True:
+                attempt = await self._admit()
+                try:
+                    response = await self._try(wire, attempt)
+                except BaseException:
+                    attempt.finish()
+                    raise
+                if response is not None:
+                    return response
+        except SluiceError as error:
+            error.sent = self.sent
+            gate.budget.emit("gave_up", price.model, error=type(error).__name__)
+            raise
+        finally:
+            if price.fit:
+                price.fit.ended(id(price))
+
+    async def _admit(self) -> Attempt:
+        price, provider = self.price, self.gate.provider
+        while True:
+            attempt = Attempt(self.gate, price, self._scope, self.max_wait, self.headroom)
+            price.check()
+            if price.unbounded and price.ceiling and not price.fit:
+                self.gate.lore.warn_once(
+                    "A call to %s sets no max_tokens, so it reserves %s tokens and at most %s "
+                    "such calls run at once. Set max_tokens, or use fit_max_tokens=True.",
+                    provider.name,
+                    figure(price.ceiling),
+                    figure(self.gate.most_tokens // price.ceiling),
+                )
+            attempt.order, began = self._order, clock()
+            try:
+                await attempt.__aenter__()
+            except NeverFits as error:
+                if not price.narrow(error):
+                    raise
+            else:
+                self._order = attempt.order or next_place()
+                return attempt
+            finally:
+                self._spend(clock() - began)
+
+    def _spend(self, seconds: float) -> None:
+        if self.max_wait:
+            self.max_wait = max(0, self.max_wait - seconds)
+
+    async def _try(self, wire: Wire[R], attempt: Attempt) -> R | None:
+        """The response for the caller, or None if the call must go round again."""
+        gate, price, body = self.gate, self.price, None
+        try:
+            if price.fit:
+                body = json.dumps({**self._request.body, "max_tokens": price.ceiling}).encode()
+            if self._in_flight:
+                self._in_flight(True)
+        except BaseException:
+            attempt.abandon()
+            raise
+        backoff = Backoff(gate, attempt)
+        try:
+            response, status, headers = await wire.send(attempt, body)
+        except BaseException as error:
+            failure = wire.failure(error)
+            if failure == "hopeless":
+                attempt.abandon()
+                raise
+            self.sent |= failure != "unsent"
+            self._acted |= failure != "unsent"
+            verdict: Verdict = "unavailable" if failure == "unsent" else "failed"
+            if failure and await self._again(wire, backoff, Setback(verdict, cause=error)):
+                return None
+            self._keep(attempt)
+            raise
+        self.sent = True
+        try:
+            if await self._read(wire, backoff, response, status, headers):
+                wire.watch(response, attempt)
+                return response
+        except BaseException:
+            wire.discard(response)
+            raise
+        wire.discard(response)
+        return None
+
+    async def _read(
+        self, wire: Wire[R], backoff: Backoff, response: R, status: int, headers: Headers
+    ) -> bool:
+        """True if the response is the caller's."""
+        provider, attempt = self.gate.provider, backoff.attempt
+        readings = provider.read_budget(headers, time.time())
+        if status >= 400:
+            body = await wire.peek(response, False)
+            verdict = provider.judge(Reply(status, headers, _document(body)))
+            if verdict != "answer":
+                self._acted |= verdict == "failed"
+                setback = Setback(verdict, status, headers, body, readings)
+                return not await self._again(wire, backoff, setback, response)
+        self._acted |= status < 307 or status >= 500
+        self._keep(attempt)
+        backoff.succeeded()
+        attempt.heard(attempt.news(readings, status, None))
+        if status < 300:
+            attempt.read_usage()
+            if self.price.fit and self.price.was_cut(body := await wire.peek(response, True)):
+                assert attempt.reader
+                attempt.reader.feed(body)
+                attempt.finish(complete=True)
+                self._landed()
+                return False
+        return True
+
+    async def _again(
+        self, wire: Wire[R], backoff: Backoff, setback: Setback, response: R | None = None
+    ) -> bool:
+        """Wait as the setback demands, or raise. False if the request must not be sent again."""
+        gate, attempt, verdict = self.gate, backoff.attempt, setback.verdict
+        if verdict in ("spent", "oversized"):
+            attempt.heard(attempt.news(setback.readings, 0, None))
+            attempt.finish(charged=self.price.refused(attempt.amounts))
+            raise self._final_refusal(setback, attempt)
+        self._attempts += 1
+        self._failures += backoff.counts(setback)
+        wait, paused = backoff.failed(setback, self._order, max(1, self._failures))
+        if verdict in ("throttled", "crowded"):
+            gate.budget.emit("throttled", self.price.model, seconds=wait, status=setback.status)
+        safe = verdict != "failed" or self._may_repeat()
+        last = self._failures >= gate.retry.attempts or self.last_chance or not wire.replayable
+        if last or not safe:
+            self._keep(attempt)
+        if not safe:
+            return False
+        if response is not None:
+            wire.discard(response)
+        if verdict in ("throttled", "crowded"):
+            attempt.finish(charged=self.price.refused(attempt.amounts))
+            await backoff.shrink(setback)
+        else:
+            unsent = verdict == "unavailable" and setback.status is None and attempt.sends <= 1
+            attempt.finish(charged=[0] * len(attempt.amounts) if unsent else None)
+        if last or self.last_chance:
+            raise await self._exhausted(setback, attempt, wire.replayable) from setback.cause
+        gate.budget.emit("retried", self.price.model, seconds=wait, status=setback.status)
+        self._landed()
+        if not paused:
+            await self._sleep(wait)
+        elif self._failures >= max(2, gate.retry.attempts - 2):
+            # The first in line tests whether a pause is over: leave that to fresher calls.
+            self._order = next_place()
+        return True
+
+    def _may_repeat(self) -> bool:
+        keyed = "idempotency-key" in self._headers or "x-idempotency-key" in self._headers
+        return keyed or self._request.method in IDEMPOTENT or self.gate.provider.resend
+
+    def _keep(self, attempt: Attempt) -> None:
+        if self._acted and self.keep_slots:
+            self.keep_slots(attempt)
+
+    def _landed(self) -> None:
+        if self._in_flight:
+            self._in_flight(False)
+
+    async def _sleep(self, seconds: float) -> None:
+        if seconds > (LONGEST_PAUSE if self.max_wait is None else self.max_wait):
+            why = f"{self.gate.budget.name} failed and must be given time"
+            raise self.gate.budget.too_long(why, seconds, self.max_wait)
+        self._spend(seconds)
+        await asyncio.sleep(seconds)
+
+    def _facts(self, setback: Setback) -> dict[str, Any]:
+        text, key = setback.body[:100_000].decode(errors="replace"), self._scope[0]
+        found = request_id(setback.headers) or Reply(0, {}, _document(setback.body)).error.get(
+            "request_id"
+        )
+        body = (text.replace(key, "<key>") if key else text)[:_SHOWN]
+        return {"status": setback.status, "body": body, "request_id": found}
+
+    def _final_refusal(self, setback: Setback, attempt: Attempt) -> SluiceError:
+        facts = self._facts(setback)
+        said = f"{self.gate.provider.name} answered {setback.status}: {facts['body'][:300]!r}."
+        if setback.verdict == "spent":
+            return QuotaExhausted(f"{said} Waiting will not help: add credit or budget.", **facts)
+        needed = attempt.taken[self.gate.budget.units.get("tokens", 0)]
+        return NeverFits(
+            f"{said} Make the call smaller.", unit="tokens", needed=needed, limit=inf, **facts
+        )
+
+    async def _exhausted(self, setback: Setback, attempt: Attempt, replayable: bool) -> SluiceError:
+        facts, count = self._facts(setback), {}
+        with suppress(StoreUnavailable):
+            needs = attempt.route.needs[:-1]
+            states = await attempt.line.ledger.read([need.name for need in needs])
+            count = {
+                str(limit): state.used
+                for limit, state in zip(self.gate.budget.limits, states, strict=False)
+            }
+        last = (
+            f"{setback.status}: {facts['body'][:300]!r}"
+            if setback.status
+            else type(setback.cause).__name__
+        )
+        ours = "; ".join(f"{figure(used)} of {limit}" for limit, used in count.items())
+        advice = "Try again later."
+        if not replayable:
+            advice = (
+                "Its body is a stream that cannot be read twice: give bytes or a seekable file."
+            )
+        return RetriesExhausted(
+            f"{self.gate.provider.name} failed {self._attempts} attempt(s), the last with {last}. "
+            f"{f'Our count was {ours}. ' if ours else ''}{advice}",
+            attempts=self._attempts,
+            count=count,
+            **facts,
+        )
+
+
+def _document(body: bytes) -> Mapping[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(document := json.loads(body), dict):
+            return document
+    return {}

@@ -1,0 +1,211 @@
+"""What one call reserves, and what it is charged once its usage is known."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from ..budget import UNSET
+from ..errors import NeverFits
+from ..limits import describe, figure
+from ..providers import Request, Usage
+from ..providers.fitting import Fit
+from ..providers.prompts import Calibration, Prompt, ceiling_of, generates, measure, whole_number
+from ..providers.usage import UsageReader
+from .gate import Gate
+
+_CUT = re.compile(rb'"finish_reason"\s*:\s*"length"')
+
+
+@dataclass(frozen=True)
+class Quote:
+    """What a call would reserve if it were admitted now."""
+
+    model: str | None
+    amounts: Mapping[str, float]
+    prompt: int
+    ceiling: int
+    default_ceiling: bool  # the call set no `max_tokens`
+
+
+class Price:
+    """Estimates improve while a call waits, so `amounts` is asked again at its admission."""
+
+    prompt: Prompt | None = None  # None if the call's tokens are not ours to estimate
+    fit: Fit | None = None
+    generates = unbounded = streams = False
+    estimate = ceiling = 0  # as last priced; the ceiling is that of one choice
+    choices = 1
+    _asked_again = 0  # the least ceiling, after a cut
+
+    def __init__(
+        self,
+        gate: Gate,
+        request: Request,
+        model: str | None,
+        tokens: float | None,
+        cost: Mapping[str, float] | None,
+    ) -> None:
+        provider, budget = gate.provider, gate.budget
+        self._gate, self._rules, self._most, self.model = (
+            gate,
+            provider.tokens,
+            gate.most_tokens,
+            model,
+        )
+        if request.size and request.size > provider.max_body:
+            raise NeverFits(
+                f"has a body of {request.size:,} bytes but {provider.name} allows "
+                f"{figure(provider.max_body)}. Send less at a time.",
+                unit="bytes",
+                needed=request.size,
+                limit=provider.max_body,
+            )
+        base = budget.defaults
+        if provider.cost and (declared := provider.cost(request)):
+            base = budget.amounts(base, None, None, declared)
+        if self._rules:
+            base = self._with(base, self._rules.reserve(0, 0))
+            self._read(request, estimate=tokens is None and not (cost and "tokens" in cost))
+        self._base = budget.amounts(base, None, tokens, cost)
+        if UNSET in self._base:
+            raise budget.unpriced(self._base)
+
+    def _read(self, request: Request, *, estimate: bool) -> None:
+        rules, lore = self._rules, self._gate.lore
+        assert rules
+        body = request.body if isinstance(request.body, dict) else {}
+        if self.model is None and isinstance(body.get("model"), str):
+            self.model = body["model"]
+        self.generates = request.method == "POST" and generates(request.url.path, body)
+        self.streams = bool(body.get("stream"))
+        if not estimate or not (body or self.generates):
+            return
+        self.prompt = measure(body, rules.tokenizer)
+        if not body and request.size:  # a file or a form, which we do not read
+            self.prompt = Prompt(request.size / 2, 0, -1, 0)
+        if self.generates:
+            ceiling = ceiling_of(body)
+            self.unbounded = ceiling is None
+            self.ceiling = rules.ceiling if ceiling is None else ceiling
+            self.choices = whole_number(body.get("n")) or 1
+            if rules.fit and self.unbounded and not self.streams and "messages" in body:
+                self.fit = lore.fits.get(self.model) or lore.fits.add(self.model, Fit())
+
+    def _with(self, base: Sequence[float], amounts: Mapping[str, float]) -> list[float]:
+        result, units = [*base], self._gate.budget.units
+        for unit, amount in amounts.items():
+            if unit in units:
+                result[units[unit]] = amount
+        return result
+
+    def amounts(self) -> Sequence[float]:
+        prompt, rules = self.prompt, self._rules
+        if not prompt or not rules:
+            return self._base
+        known = self._gate.lore.calibrations.get((self.model, prompt.script))
+        text = known.estimate(prompt.guess) if known else prompt.guess
+        self.estimate = ceil(text) + prompt.attachments * rules.attachment
+        if self.fit:
+            room = max(1, int(min(rules.ceiling, (self._most - self._least()) / self.choices)))
+            self.ceiling = min(max(self.fit.ceiling() or room, self._asked_again), room)
+        amounts = rules.reserve(self.estimate, self.ceiling * self.choices)
+        if amounts.get("tokens", 0) > self._most:  # `check` has found that it may yet fit
+            amounts = {**amounts, "tokens": self._most}
+        return self._with(self._base, amounts)
+
+    def _least(self) -> int:
+        """The prompt's size at the most optimistic."""
+        prompt = self.prompt
+        assert prompt and self._rules
+        known = self._gate.lore.calibrations.get((self.model, prompt.script))
+        if known and not self._rules.tokenizer:
+            return ceil(min(0.8 * known.slope * prompt.guess, 1.5 * prompt.least))
+        return ceil(prompt.least)
+
+    def check(self) -> None:
+        """Raise `NeverFits` only if the call is too large even on an optimistic estimate."""
+        if not self.prompt or not self._rules:
+            return
+        ceiling = self.ceiling * self.choices
+        if self.estimate + ceiling <= self._most:
+            return
+        prompt = self._least()
+        needed = self._rules.reserve(prompt, ceiling).get("tokens", 0)
+        if needed > self._most:
+            raise self._never_fits(needed, prompt, ceiling)
+
+    def _never_fits(self, needed: float, prompt: int, ceiling: int) -> NeverFits:
+        assert self._rules
+        provider, most = self._gate.provider, self._most
+        per = min(
+            (limit for limit in provider.limits if limit.unit == "tokens"),
+            key=lambda limit: limit.limit,
+        ).per
+        parts = f"{prompt:,} prompt {'+' if needed == prompt + ceiling else 'or'} {ceiling:,}"
+        parts += " default max_tokens" if self.unbounded else " max_tokens"
+        room = int((most - prompt if needed == prompt + ceiling else most) // self.choices)
+        shorten = prompt >= most or room < 1 or self.fit
+        return NeverFits(
+            f"needs {figure(needed)} tokens {f'({parts}) ' if ceiling else ''}but {provider.name} "
+            f"allows {describe(most, 'tokens', per).replace(' tokens', '')}. "
+            + ("Shorten the prompt." if shorten else f"Set max_tokens to {room:,} or less."),
+            unit="tokens",
+            needed=needed,
+            limit=most,
+        )
+
+    def narrow(self, error: NeverFits) -> bool:
+        """Take in a token limit that only the store knew. True if the call may still fit."""
+        if not self.prompt or error.unit != "tokens" or error.limit >= self._most:
+            return False
+        self._most = error.limit
+        return True
+
+    def quote(self) -> Quote:
+        amounts = dict(zip(self._gate.budget.units, self.amounts(), strict=True))
+        self.check()
+        return Quote(
+            self.model, amounts, self.estimate, self.ceiling * self.choices, self.unbounded
+        )
+
+    def final(self, reserved: Sequence[float], usage: Usage, certain: bool) -> Sequence[float]:
+        """Learn from a reply's usage, and give what the call is charged."""
+        rules, prompt, lore = self._rules, self.prompt, self._gate.lore
+        assert rules
+        if prompt and prompt.guess and usage.prompt and not prompt.attachments:
+            kind = self.model, prompt.script
+            known = lore.calibrations.get(kind) or lore.calibrations.add(kind, Calibration())
+            known.learn(prompt.guess, usage.prompt)
+        used = self._with(reserved, rules.settle(usage, self.model))
+        return used if certain and rules.refund else list(map(max, used, reserved))
+
+    def refused(self, reserved: Sequence[float]) -> Sequence[float]:
+        """What a call that drew a 429 is charged."""
+        if not self._gate.provider.refusals_count:
+            return [0] * len(reserved)
+        if self._rules and self._rules.refund:
+            return self._with(reserved, self._rules.reserve(0, 0))
+        return reserved
+
+    def was_cut(self, body: bytes) -> bool:
+        """Learn from a fitted call's answer. True if our own ceiling cut it."""
+        assert self.fit and self._rules
+        reader = UsageReader()
+        reader.feed(body)
+        usage, _ = reader.result(True)
+        length = ceil(usage.completion / self.choices) if usage and usage.completion else None
+        if self.ceiling >= self._rules.ceiling or not _CUT.search(body):
+            if length is not None:
+                self.fit.answered(self.estimate, length)
+            return False
+        tokens = usage.total if usage else self.estimate + self.ceiling * self.choices
+        if (self.ceiling + 1) * self.choices + self._least() > self._most:
+            ceiling = self._rules.ceiling * self.choices
+            raise self._never_fits(self._least() + ceiling, self._least(), ceiling)
+        self._asked_again = self.fit.cut(id(self), tokens, self.ceiling)
+        self._gate.lore.repeats += 1
+        self._gate.lore.repeated_tokens += tokens
+        return True

@@ -1,0 +1,462 @@
+"""The waiting line: who may be offered to the store next, and when to ask again.
+
+Calls that need the same meters form a *lane*, served in order. A lane whose first call was refused
+is parked in the *queue* of the meter that refused it. It holds back exactly the later lanes that
+need that meter, and nothing is done for a queue until its time is due or its meter frees up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from asyncio import AbstractEventLoop
+from bisect import bisect_left, insort
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from itertools import count, takewhile
+from math import inf
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from .errors import SluiceError
+from .stores.protocol import Ledger, Need, Refusal, Ticket
+
+if TYPE_CHECKING:
+    from .budget import Budget
+
+log = logging.getLogger("aiosluice")
+
+LONGEST_PAUSE = 900.0  # a server's order to wait longer needs the caller's `max_wait`
+LONG_WAIT = 10.0  # worth a line in the log
+GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
+BACKGROUND = 1 << 60  # added to a place, which puts it behind every foreground call
+NEW, WAITING, OFFERED, GRANTED, GONE = range(5)
+
+_by_order = attrgetter("order")
+_by_due = attrgetter("due")
+next_place = count(1).__next__
+
+
+class Waiter(Ticket):
+    """A ticket in line. `order` is 0 for a new call; a retry brings its old one."""
+
+    __slots__ = ("budget", "future", "judged", "lane", "max_wait", "order", "place", "retry", "since", "state", "timer")
+
+    budget: Budget
+    max_wait: float | None
+    order: int
+    retry: bool
+    future: asyncio.Future[None]
+    lane: Lane
+    place: int  # how many joined the lane before it
+    since: float
+    state: int
+    judged: bool  # has been found unable to go at once, and allowed to wait
+    timer: asyncio.TimerHandle | None
+
+    def reprice(self) -> None:
+        """A last chance to change `taken`, just before each offer."""
+
+    def abandon(self) -> None:
+        """Give back a grant that nobody is left to use."""
+        raise NotImplementedError
+
+
+class Lane:
+    def __init__(self, key: tuple[Hashable, ...]) -> None:
+        self.key = key  # the meters needed, then None if in the background
+        self.waiters: deque[Waiter] = deque()  # in order; those that left are dropped lazily
+        self.joined = self.left = 0
+        self.order = 0  # of its first waiter when it was last placed
+        self.queue: Queue | None = None
+        self.origin: Queue | None = None  # the queue it was woken from
+        self.blocker: Queue | None = None  # the queue it was last parked in
+        self.ordered = -inf  # the end of the latest pause that its waiters were judged against
+        self.logged = False
+
+
+class Queue:
+    __slots__ = ("amount", "asked_at", "due", "lanes", "need", "refusal")
+
+    need: Need
+    refusal: Refusal
+    amount: float  # of the refused call
+    asked_at: float
+
+    def __init__(self) -> None:
+        self.lanes: list[Lane] = []  # in order
+        self.due: float | None = None  # None while it is being woken, lane by lane
+
+    def outlook(self, ahead: int, amount: float, now: float) -> tuple[float, float]:
+        """The least wait, and the likely one, for a call behind `ahead` others of its size."""
+        refusal, need, passed = self.refusal, self.need, now - self.asked_at
+        known = need.per or refusal.cause == "server"
+        sure, likely = (
+            max(0, refusal.sure - passed),
+            max(0, refusal.wait - passed) if known else inf,
+        )
+        if refusal.cause == "count" and need.per and not need.refundable:
+            sure += need.per * (ahead * min(1, amount) // refusal.limit)
+        return sure, max(sure, likely + need.per * (ahead * amount // refusal.limit))
+
+
+class Line:
+    """Any thread may call, holding `lock`."""
+
+    poll = inf  # the longest that a refusal is believed
+
+    def __init__(
+        self, ledger: Ledger, take: Callable[[Ticket, float], Refusal | None] | None
+    ) -> None:
+        self.ledger = ledger
+        self.take = take  # if the store answers at once
+        self.lock = ledger.lock
+        self.queues: dict[Hashable, Queue] = {}  # by meter
+        self.lanes: dict[tuple[Hashable, ...], Lane] = {}
+        self._ready = Queue()  # lanes to be looked at
+        self._due: list[Queue] = []  # in order of time
+        self._alarm = inf
+        self._timers: dict[AbstractEventLoop, asyncio.TimerHandle | None] = {}
+        self._bounded: Counter[tuple[str, bool]] = Counter()  # waiters under a `max_queue`
+        self._logged_at = -inf
+        self._serving = False
+
+    def serve(self, now: float) -> None:
+        """Offer the store every call that may go. This is all that a store in memory needs."""
+        assert self.take
+        if self._serving:  # re-entered, by a grant given back or by a finalizer
+            return
+        self._serving = True
+        try:
+            for waiter in self.offers(now):
+                if refusal := self.take(waiter, now):
+                    self.put_back(waiter)
+                    self.refuse(waiter, refusal, now)
+                else:
+                    self.grant(waiter)
+        finally:
+            self._serving = False
+        self.set_alarm()
+
+    async def flush(self) -> None:
+        """Wait until the store has heard everything."""
+
+    def join(self, waiter: Waiter, loop: AbstractEventLoop, now: float) -> asyncio.Future[None]:
+        """Put a call in line. Whoever stops awaiting the future early must call `leave`."""
+        route, amounts = waiter.route, waiter.taken
+        key = route.meters
+        for need in route.needs:
+            amount = amounts[need.unit]
+            if not amount:
+                key = tuple(need.meter for need in route.needs if amounts[need.unit])
+            elif amount > need.limit and not need.assumed:
+                raise waiter.budget.never_fits(need, amount, need.limit)
+        waiter.retry = waiter.order > 0
+        order = waiter.order = waiter.order or next_place()
+        if waiter.headroom is not None:
+            key += (None,)
+            order = waiter.order = order | BACKGROUND
+        lane = self.lanes.get(key)
+        if lane is None:
+            lane = self.lanes[key] = Lane(key)
+        waiter.lane, waiter.since, waiter.state, waiter.judged = lane, now, WAITING, False
+        waiter.place, waiter.timer = lane.joined, None
+        future = waiter.future = loop.create_future()
+        lane.joined += 1
+
+        waiters = lane.waiters
+        if waiters and waiters[-1].order < order:
+            waiters.append(waiter)
+        else:
+            waiter.place = lane.left
+            insort(waiters, waiter, key=_by_order)
+            if waiters[0] is waiter:
+                self._stir(lane)
+        if loop not in self._timers:
+            self._timers[loop], self._alarm = None, -inf
+        if self._ready.lanes or self._alarm <= now:
+            self.serve(now)
+        queue = lane.queue
+        if waiter.state == WAITING and queue and queue.due is not None and not waiter.judged:
+            self._judge(waiter, queue, now)
+            if self._ready.lanes:
+                self.serve(now)
+        if waiter.max_wait is not None and waiter.max_wait < inf and waiter.state < GRANTED:
+            waiter.timer = loop.call_at(now + waiter.max_wait, self._time_out, waiter, loop)
+        return future
+
+    def leave(self, waiter: Waiter, now: float) -> None:
+        if waiter.state == GRANTED:
+            waiter.abandon()
+        elif waiter.state == WAITING:  # an offered one is dealt with when the store answers
+            self._drop(waiter)
+            self.serve(now)
+
+    def freed(self, needs: Iterable[Need], now: float) -> None:
+        """These meters may have more room, or other terms, than their queues were told."""
+        for need in needs:
+            if (queue := self.queues.get(need.meter)) and queue.due is not None:
+                self._wake(queue)
+        if self._ready.lanes:
+            self.serve(now)
+
+    def offers(self, now: float) -> Iterator[Waiter]:
+        """The calls that nobody holds back, earliest first. Each is granted or put back."""
+        while self._due and self._due[0].due <= now:  # type: ignore[operator]
+            self._wake(self._due[0])
+        ready = self._ready.lanes
+        while ready:
+            lane = ready[0]
+            waiters = lane.waiters
+            while waiters and (waiters[0].state != WAITING or waiters[0].future.done()):
+                if (gone := waiters.popleft()).state == WAITING:
+                    self._drop(gone)
+            if waiters:
+                waiter = waiters[0]
+                if len(ready) > 1 and lane.order != waiter.order:
+                    self._place(lane, self._ready)
+                    continue
+                lane.order = waiter.order
+            ahead = self._ahead_of(lane) if waiters and self.queues else None
+            if ahead or not waiters:
+                self._park(lane, ahead, now)
+                continue
+            if lane.origin:
+                self._pass_on(lane)
+            waiters.popleft().state = OFFERED
+            waiter.reprice()
+            yield waiter
+
+    def grant(self, waiter: Waiter) -> None:
+        if waiter.future.done() or not self._drop(waiter, GRANTED):
+            self._drop(waiter)
+            waiter.abandon()
+
+    def refuse(self, waiter: Waiter, refusal: Refusal, now: float) -> None:
+        """Park the lane of a call that has been put back."""
+        lane, need = waiter.lane, waiter.route.needs[refusal.index]
+        if waiter.state != WAITING or lane.waiters[0] is not waiter:
+            return
+        if refusal.cause == "never":
+            error = waiter.budget.never_fits(need, waiter.taken[need.unit], refusal.limit)
+            self.fail(waiter, error)
+            return
+        queue = self.queues.setdefault(need.meter, Queue())
+        if queue.due is None or queue.lanes[0].order > waiter.order:
+            queue.need, queue.refusal, queue.asked_at = need, refusal, now
+            queue.amount = waiter.taken[need.unit]
+            long = self._log_wait(waiter, queue, now)
+            self._set_due(queue, now + min(refusal.wait, self.poll, long))
+        self._park(lane, queue, now)
+        ordered = now + refusal.sure
+        if refusal.cause == "server" and refusal.sure and ordered > lane.ordered + 0.1:
+            lane.ordered = ordered
+            self._judge_all([w for other in queue.lanes for w in other.waiters], queue, now)
+
+    def put_back(self, waiter: Waiter) -> None:
+        """Return an offered call to its place, unless it was cancelled meanwhile."""
+        if waiter.future.done():
+            self._drop(waiter)
+            return
+        waiter.state, lane = WAITING, waiter.lane
+        insort(lane.waiters, waiter, key=_by_order)
+        if lane.waiters[0] is waiter:
+            self._stir(lane)
+
+    def fail(self, waiter: Waiter, error: SluiceError) -> None:
+        self._drop(waiter, GONE, error)
+
+    def _drop(self, waiter: Waiter, state: int = GONE, error: SluiceError | None = None) -> bool:
+        """Take a call out of line and tell it so. False if its loop has closed."""
+        if waiter.state >= GRANTED:
+            waiter.state = state
+            return False
+        lane, was_waiting = waiter.lane, waiter.state == WAITING
+        waiter.state = state
+        lane.left += 1
+        if waiter.judged and waiter.budget.max_queue is not None:
+            self._bounded[waiter.budget.name, waiter.headroom is None] -= 1
+        if lane.left == lane.joined:
+            del self.lanes[lane.key]
+        if was_waiting and lane.waiters:
+            if lane.waiters[0] is waiter:
+                self._stir(lane)
+            elif len(lane.waiters) > 2 * (lane.joined - lane.left) + 64:
+                staying = [other for other in lane.waiters if other.state == WAITING]
+                lane.waiters.clear()
+                lane.waiters.extend(staying)
+        loop = waiter.future.get_loop()
+        if loop is asyncio._get_running_loop():
+            _resume(waiter, error)
+            return True
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(_resume, waiter, error)
+            return True
+        return False
+
+    def _ahead_of(self, lane: Lane) -> Queue | None:
+        for meter in lane.key:
+            queue = self.queues.get(meter)
+            if queue and queue.lanes and queue.lanes[0].order < lane.order:
+                return queue
+        return None
+
+    def _place(self, lane: Lane, queue: Queue | None) -> None:
+        if lane.queue:
+            lanes = lane.queue.lanes
+            del lanes[lanes.index(lane, bisect_left(lanes, lane.order, key=_by_order))]
+        lane.queue = queue
+        if queue:
+            lane.order = lane.waiters[0].order if lane.waiters else 0
+            insort(queue.lanes, lane, key=_by_order)
+
+    def _park(self, lane: Lane, queue: Queue | None, now: float) -> None:
+        self._place(lane, queue)
+        self._pass_on(lane)
+        if queue and queue.due is not None:
+            lane.blocker = queue
+            fresh = list(takewhile(lambda waiter: not waiter.judged, reversed(lane.waiters)))
+            self._judge_all([lane.waiters[0], *reversed(fresh)], queue, now)
+
+    def _pass_on(self, lane: Lane) -> None:
+        """Wake the next lane of the queue that this one came from, unless it has shut again."""
+        origin, lane.origin = lane.origin, None
+        if origin and origin.due is None:
+            self._wake(origin)
+
+    def _stir(self, lane: Lane) -> None:
+        """The lane has a new first call, so it must be looked at again."""
+        queue = lane.queue
+        if queue and queue is not self._ready:
+            lane.origin = queue
+            if queue.lanes[0] is lane:
+                self._set_due(queue, None)
+        self._place(lane, self._ready)
+
+    def _wake(self, queue: Queue) -> None:
+        if queue.lanes:
+            self._stir(queue.lanes[0])
+        elif self.queues.get(queue.need.meter) is queue:
+            self._set_due(queue, None)
+            del self.queues[queue.need.meter]
+
+    def _set_due(self, queue: Queue, due: float | None) -> None:
+        if queue.due is not None:
+            del self._due[self._due.index(queue, bisect_left(self._due, queue.due, key=_by_due))]
+        queue.due = due
+        if due is not None:
+            insort(self._due, queue, key=_by_due)
+
+    def _judge_all(self, waiters: list[Waiter], queue: Queue, now: float) -> None:
+        for waiter in waiters:
+            # Once the refused call has been turned away, its refusal says nothing of smaller ones.
+            applies = queue.due is not None or waiter.taken[queue.need.unit] >= queue.amount
+            if waiter.state == WAITING and applies:
+                waiter.lane.blocker = queue
+                self._judge(waiter, queue, now)
+
+    def _judge(self, waiter: Waiter, queue: Queue, now: float) -> None:
+        """Turn a call away now if it is sure to wait too long, or the line is full."""
+        budget, max_wait = waiter.budget, waiter.max_wait
+        if max_wait is not None or queue.refusal.sure > LONGEST_PAUSE:
+            sure, _ = self.outlook(waiter, now)
+            if max_wait is None:
+                too_long = queue.refusal.cause == "server" and sure > LONGEST_PAUSE
+            else:
+                left = waiter.since + max_wait - now
+                too_long = sure > left or left <= 0
+            if too_long:
+                return self._turn_away(waiter, now)
+        if budget.max_queue is not None and not waiter.judged:
+            tally = budget.name, waiter.headroom is None
+            if self._bounded[tally] >= budget.max_queue and not waiter.retry:
+                return self._turn_away(waiter, now, full=True)
+            self._bounded[tally] += 1
+        waiter.judged = True
+        return None
+
+    def outlook(self, waiter: Waiter, now: float) -> tuple[float, float]:
+        queue = waiter.lane.blocker
+        if queue is None:
+            return 0, inf
+        ahead = max(0, waiter.place - waiter.lane.left)
+        return queue.outlook(ahead, waiter.taken[queue.need.unit], now)
+
+    def _turn_away(self, waiter: Waiter, now: float, *, full: bool = False) -> None:
+        queue = waiter.lane.blocker
+        _, likely = self.outlook(waiter, now)
+        budget = waiter.budget
+        why = budget.explain(queue.need, queue.refusal) if queue else "the store has not answered"
+        self.fail(waiter, budget.too_long(why, likely, waiter.max_wait, full=full))
+
+    def _time_out(self, waiter: Waiter, loop: AbstractEventLoop, late: bool = False) -> None:
+        with self.lock:
+            now = loop.time()
+            self.serve(now)  # room that frees up at the deadline is still in time
+            if waiter.state >= GRANTED:
+                return
+            if waiter.judged or late:
+                self._turn_away(waiter, now)
+                self.serve(now)
+            else:
+                waiter.timer = loop.call_later(GRACE, self._time_out, waiter, loop, True)
+
+    def _log_wait(self, waiter: Waiter, queue: Queue, now: float) -> float:
+        """Log a long wait once a lane. Returns the time until this one becomes long."""
+        lane, waited = waiter.lane, now - waiter.since
+        if lane.logged:
+            return inf
+        sure, likely = queue.outlook(0, 0, now)
+        if waiter.max_wait is not None and waited + sure > waiter.max_wait:
+            return inf
+        if waited + sure < LONG_WAIT:
+            return LONG_WAIT - waited
+        lane.logged = True
+        if abs(now - self._logged_at) >= 1:
+            self._logged_at = now
+            more = f"for about {likely:.0f} s more" if likely < inf else f"since {waited:.0f} s ago"
+            why = waiter.budget.explain(queue.need, queue.refusal)
+            log.warning("%s; %d waiting %s", why, lane.joined - lane.left, more)
+        return inf
+
+    def set_alarm(self) -> None:
+        """Keep one timer, for the earliest queue, on each loop that has waiters."""
+        alarm = self._due[0].due if self._due else inf
+        assert alarm is not None
+        if alarm != self._alarm or not self.lanes:
+            self._alarm = alarm
+            for loop in list(self._timers):
+                if loop is asyncio._get_running_loop():
+                    self._set_timer(loop)
+                    continue
+                try:
+                    loop.call_soon_threadsafe(self._set_timer, loop)
+                except RuntimeError:
+                    del self._timers[loop]
+
+    def _set_timer(self, loop: AbstractEventLoop) -> None:
+        with self.lock:
+            if timer := self._timers.pop(loop, None):
+                timer.cancel()
+            if self.lanes:
+                timed = -inf < self._alarm < inf
+                # A hair late, so that a clock that rounds does not ring before the time.
+                timer = loop.call_at(self._alarm + 1e-6, self._ring, loop) if timed else None
+                self._timers[loop] = timer
+
+    def _ring(self, loop: AbstractEventLoop) -> None:
+        with self.lock:
+            self._alarm = -inf
+            self.serve(loop.time())
+
+
+def _resume(waiter: Waiter, error: SluiceError | None) -> None:
+    if waiter.timer:
+        waiter.timer.cancel()
+    if waiter.future.done():
+        return
+    if error:
+        waiter.future.set_exception(error)
+    elif waiter.state == GRANTED:
+        waiter.future.set_result(None)

@@ -1,0 +1,30 @@
+"""A preset for each service, and the parts to describe another. No I/O and no clock."""
+
+from ._anthropic import anthropic
+from ._backresto import backresto
+from ._openai import openai
+from ._samsa import samsa
+from ._userbot import userbot, userbot_platform
+from .base import Auth, Jobs, Provider, Reply, Request, Retry, Tokens, Verdict, judge
+from .headers import Reading
+from .usage import Usage
+
+__all__ = [
+    "Auth",
+    "Jobs",
+    "Provider",
+    "Reading",
+    "Reply",
+    "Request",
+    "Retry",
+    "Tokens",
+    "Usage",
+    "Verdict",
+    "anthropic",
+    "backresto",
+    "judge",
+    "openai",
+    "samsa",
+    "userbot",
+    "userbot_platform",
+]

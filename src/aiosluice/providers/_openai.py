@@ -1,0 +1,64 @@
+"""OpenAI."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from math import inf
+
+from .base import Auth, Provider, Reply, Tokens, Verdict, judge, published
+
+_SPENT = (
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "organization_spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "api_key_spend_limit_exceeded",
+    "billing_not_active",
+)
+
+
+def judge_as_sdk(reply: Reply) -> Verdict:
+    """What the official SDKs of both OpenAI and Anthropic send again."""
+    advice = reply.headers.get("x-should-retry")
+    if advice == "false":
+        return "answer"
+    if reply.status != 429 and (
+        advice == "true" or reply.status in (408, 409) or reply.status >= 500
+    ):
+        return "unavailable"
+    return judge(reply) if reply.status == 429 else "answer"
+
+
+def _judge(reply: Reply) -> Verdict:
+    if reply.status == 429:
+        if reply.error.get("code") in _SPENT or reply.error.get("type") in _SPENT:
+            return "spent"
+        if str(reply.error.get("message")).startswith("Request too large"):
+            return "oversized"
+    return judge_as_sdk(reply)
+
+
+def _larger(prompt: int, ceiling: int) -> Mapping[str, float]:
+    return {"tokens": max(prompt, ceiling)}
+
+
+def openai(
+    requests: float | None = None,
+    tokens: float | None = None,
+    per: float = 60,
+    *,
+    auth: Auth = Auth(),
+    tokenizer: Callable[[str], int] | None = None,
+) -> Provider:
+    """Charges the larger of the prompt and `max_tokens`, and documents no refund."""
+    return Provider(
+        "openai",
+        published(requests, inf, per, "requests", "account", "model"),
+        published(tokens, inf, per, "tokens", "account", "model"),
+        auth=auth,
+        tokens=Tokens(refund=False, tokenizer=tokenizer, reserve=_larger),
+        window=per,
+        resend=True,
+        judge=_judge,
+    )

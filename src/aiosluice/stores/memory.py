@@ -1,0 +1,259 @@
+"""Budgets in this process's memory. Every answer comes at once, from any thread."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections import deque
+from collections.abc import Iterable, MutableMapping, Sequence
+from math import inf
+from threading import RLock
+from time import monotonic
+
+from .meter import EPSILON, Meter, worst
+from .protocol import Change, MeterState, Need, Put, Refusal, Route, Scope, Store, Ticket
+
+
+def clock() -> float:
+    """The running loop's time, which tests may make virtual."""
+    loop = asyncio._get_running_loop()
+    return loop.time() if loop else monotonic()
+
+
+class Cell:
+    """The entries that expire at one instant."""
+
+    __slots__ = ("amount", "expires")
+
+    def __init__(self, expires: float) -> None:
+        self.expires = expires  # -inf once it has left its window
+        self.amount = 0.0
+
+
+_NO_CELL = Cell(-inf)
+
+
+class Window(Meter):
+    """A meter whose `used` is `pinned` plus the amounts in `cells` and `notes`."""
+
+    __slots__ = ("__weakref__", "cells", "newest", "notes")
+
+    def __init__(self, per: float) -> None:
+        super().__init__(per)
+        self.cells: deque[Cell] = deque()  # in order of expiry
+        self.newest = _NO_CELL
+        self.notes: dict[str, tuple[float, float, str]] = {}  # id: expiry, amount, note
+
+    def drop_oldest(self) -> None:
+        cell = self.cells.popleft()
+        self.used -= cell.amount
+        cell.expires = -inf
+
+    def expire(self, now: float) -> None:
+        cells = self.cells
+        while cells and cells[0].expires <= now:
+            self.drop_oldest()
+        if self.notes:
+            for id in [id for id, entry in self.notes.items() if entry[0] <= now]:
+                self.used -= self.notes.pop(id)[1]
+        elif not cells:  # nothing to add up, so shed any rounding
+            self.used = self.pinned = self.pinned if self.pinned > EPSILON else 0.0
+        self.forget(now)
+
+    def time_to_free(self, amount: float, now: float) -> float:
+        if not self.per:
+            return min((entry[0] for entry in self.notes.values() if entry[1]), default=inf) - now
+        for cell in self.cells:
+            amount -= cell.amount
+            if amount <= EPSILON:
+                return cell.expires - now
+        return self.per
+
+
+class MemoryStore(Store):
+    """A budget of its own for the limiters and sessions that are given it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lock = RLock()
+        # A window lives while a route, and so a waiter or a permit, refers to it, or it has spend.
+        self._windows: weakref.WeakValueDictionary[str, Window] = weakref.WeakValueDictionary()
+        self._spent: set[Window] = set()
+        self._caches: weakref.WeakValueDictionary[int, MutableMapping[Scope, Route]]
+        self._caches = weakref.WeakValueDictionary()
+        self._shortest = 60.0
+        self._sweep_at = -inf
+        self._mark = 1
+
+    def take(self, ticket: Ticket, now: float) -> Refusal | None:
+        """Take all of a ticket's needs, or none."""
+        route, amounts, headroom = ticket.route, ticket.taken, ticket.headroom
+        ticket.mark, route.used_at = 0, now
+        for need in route.needs:
+            window, amount = need.meter, amounts[need.unit]
+            # A small foreground call with room, of which the server has said nothing, just fits.
+            if (
+                amount > need.small
+                or window.used + amount > need.limit
+                or window.advice
+                or headroom
+            ):
+                if refusal := self._decide(ticket, now):
+                    return refusal
+                break
+        entries = ticket.entries = []
+        for need in route.needs:
+            window, amount = need.meter, amounts[need.unit]
+            window.used += amount
+            if need.refundable:
+                window.open += amount
+            if need.span:
+                cell = window.newest
+                if now + need.span - need.grain > cell.expires:
+                    cell = self._add_cell(window, now + need.span, now)
+                cell.amount += amount
+                entries.append(cell)
+            else:
+                window.pinned += amount
+                entries.append(None)
+        return None
+
+    def _decide(self, ticket: Ticket, now: float) -> Refusal | None:
+        wanted: list[tuple[Window, Need, float]] = []
+        refusals = []
+        for need in ticket.route.needs:
+            if amount := ticket.taken[need.unit]:
+                need.meter.expire(now)
+                wanted.append((need.meter, need, amount))
+                if refusal := need.meter.refusal(need, amount, ticket.headroom, now):
+                    refusals.append(refusal)
+        if refusals:
+            return worst(refusals)
+        for window, need, amount in wanted:
+            if window.note_grant(need, amount, ticket.headroom, now):
+                ticket.mark = self._mark
+        return None
+
+    def charge(self, ticket: Ticket, now: float) -> None:
+        ticket.entries = [None] * len(ticket.route.needs)
+        for need in ticket.route.rates:
+            need.meter.used += ticket.amounts[need.unit]
+            need.meter.pinned += ticket.amounts[need.unit]
+        self.stamp(ticket, now, True)
+
+    def stamp(self, ticket: Ticket, now: float, margin: bool) -> None:
+        for need in ticket.route.rates:
+            window, amount = need.meter, ticket.amounts[need.unit]
+            expires = now + need.per + (need.margin if margin else 0)
+            cell = window.newest
+            if expires - (need.grain if margin else 0) > cell.expires:
+                cell = self._add_cell(window, expires, now)
+            cell.amount += amount
+            window.pinned -= amount
+            ticket.entries[need.index] = cell
+
+    def lower(self, ticket: Ticket, amounts: Sequence[float]) -> bool:
+        before, higher = ticket.amounts, False
+        for need in ticket.route.rates:
+            freed = before[need.unit] - amounts[need.unit]
+            if freed > 0:
+                window, cell = need.meter, ticket.entries[need.index]
+                if cell is None:
+                    window.pinned -= freed
+                    window.used -= freed
+                elif cell.expires > -inf:
+                    cell.amount -= freed
+                    window.used -= freed
+            elif freed:
+                higher = True
+        return higher
+
+    def release(self, ticket: Ticket, needs: Iterable[Need]) -> None:
+        taken = ticket.taken
+        for need in needs:
+            window, amount = need.meter, taken[need.unit]
+            if need.refundable:
+                window.open -= amount
+            else:
+                window.used -= amount
+                window.pinned -= amount
+
+    def apply(self, need: Need, change: Change, now: float) -> None:
+        window: Window = need.meter
+        window.expire(now)
+        self._keep(window, now)
+        if isinstance(change, Put):
+            assert change.ttl is not None
+            before = window.notes.get(change.id)
+            amount = min(change.amount, before[1]) if before else change.amount
+            window.used += amount - (before[1] if before else 0)
+            window.notes[change.id] = (now + change.ttl, amount, change.note)
+        else:
+            self._mark += 1
+            window.advise(change, now, self._mark)
+
+    async def read(self, names: Sequence[str] | None) -> list[MeterState]:
+        with self.lock:
+            now, states = clock(), []
+            for name in list(self._windows) if names is None else names:
+                window = self._windows.get(name) or Window(0)
+                window.expire(now)
+                notes = {id: (amount, note) for id, (_, amount, note) in window.notes.items()}
+                states.append(window.state(name, now)._replace(notes=notes))
+            return states
+
+    def meter(self, name: str, per: float, now: float) -> Window:
+        window = self._windows.get(name)
+        if window is None:
+            window = self._windows[name] = Window(per)
+            self._shortest = min(self._shortest, per or inf)
+        return window
+
+    def tend(self, routes: MutableMapping[Scope, Route], now: float) -> None:
+        if not routes:
+            self._caches[id(routes)] = routes
+        self._keep(None, now)
+
+    def _add_cell(self, window: Window, expires: float, now: float) -> Cell:
+        cells = window.cells
+        if not cells or now > self._sweep_at:
+            self._keep(window, now)
+        while cells and cells[0].expires <= now:
+            window.drop_oldest()
+        cell = window.newest = Cell(expires)
+        cells.append(cell)
+        return cell
+
+    def _keep(self, window: Window | None, now: float) -> None:
+        """Hold on to a window that has spend, and see that a sweep is coming."""
+        if window is not None:
+            self._spent.add(window)
+        # A sweep that is overdue was planned on a loop which has ended.
+        if now > self._sweep_at and (loop := asyncio._get_running_loop()):
+            delay = max(self._shortest / 4, 0.02, len(self._spent) * 1e-5)
+            self._sweep_at = now + delay + 1
+            loop.call_later(delay, _sweep, weakref.ref(self), self._sweep_at)
+
+    def sweep(self, planned: float) -> None:
+        """Forget idle scopes. Tables are built anew, as they never shrink by themselves."""
+        with self.lock:
+            if planned != self._sweep_at:
+                return
+            now, self._sweep_at = clock(), -inf
+            for window in self._spent:
+                window.expire(now)
+            self._spent = {w for w in self._spent if w.cells or w.notes or w.advice}
+            for id, routes in list(self._caches.items()):
+                live = {s: r for s, r in routes.items() if now - r.used_at < self._shortest}
+                routes.clear()
+                routes.update(live)
+                if not live:
+                    del self._caches[id]
+            self._windows = weakref.WeakValueDictionary(self._windows)
+            if self._spent or self._caches:
+                self._keep(None, now)
+
+
+def _sweep(reference: weakref.ref[MemoryStore], planned: float) -> None:
+    if store := reference():
+        store.sweep(planned)
