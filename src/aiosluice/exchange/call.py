@@ -172,7 +172,7 @@ class Call(Generic[R]):
     ) -> bool:
         """True if the response is the caller's."""
         provider, attempt = self.gate.provider, backoff.attempt
-        readings = provider.read_budget(headers, time.time())
+        readings = provider.readings(headers, time.time())
         if status >= 400:
             body = await wire.peek(response, False)
             verdict = provider.judge(Reply(status, headers, _document(body)))

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from yarl import URL
 
 from ..limits import Limit, Rate, Slots, check_number
-from .headers import Headers, Reading
+from .headers import Headers, Reading, read_budget
 from .usage import Usage
 
 Verdict = Literal[
@@ -166,7 +166,7 @@ class Provider:
     resend: bool  # a POST that may have taken effect can be sent again
     cost: Callable[[Request], Mapping[str, float] | None] | None
     judge: Callable[[Reply], Verdict]
-    read_budget: Callable[[Headers, float], list[Reading]]
+    readings: Callable[[Headers, float], list[Reading]]
 
     def __init__(
         self,
@@ -185,7 +185,7 @@ class Provider:
         resend: bool = False,
         cost: Callable[[Request], Mapping[str, float] | None] | None = None,
         judge: Callable[[Reply], Verdict] = judge,
-        read_budget: Callable[[Headers, float], list[Reading]] = read_budget,
+        readings: Callable[[Headers, float], list[Reading]] = read_budget,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be the provider's name: {name!r}")

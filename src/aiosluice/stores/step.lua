@@ -145,6 +145,12 @@ local function decide(id, route, amounts, headroom, waited)
   for _, need in ipairs(route) do
     if amounts[need.unit] > 0 and step.meters[need.meter].blocked then return false end
   end
+  for _, need in ipairs(route) do -- a client may send a step again after losing its reply
+    if amounts[need.unit] > 0 then
+      if call("HEXISTS", meters[need.meter].hash, id) == 1 then return 1 end
+      break
+    end
+  end
   for index, need in ipairs(route) do
     local m, amount = meters[need.meter], amounts[need.unit]
     if amount > 0 then
