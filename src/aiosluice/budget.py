@@ -99,13 +99,7 @@ class Budget:
         if not isinstance(store, SharedStore):
             assert self.line
             return self.line
-        couriers: dict[asyncio.AbstractEventLoop, Courier] = store.local.setdefault(Line, {})
-        if loop not in couriers:
-            for other in list(couriers):
-                if other.is_closed():
-                    couriers.pop(other, None)
-            couriers[loop] = Courier(store, loop)
-        return couriers[loop]
+        return Courier.of(store, loop)
 
     def amounts(
         self,

@@ -142,6 +142,16 @@ class Courier(Line):
         self._renew_at = inf
         self._linger = True
 
+    @classmethod
+    def of(cls, store: SharedStore, loop: asyncio.AbstractEventLoop) -> Courier:
+        couriers: dict[asyncio.AbstractEventLoop, Courier] = store.local.setdefault(Courier, {})
+        if loop not in couriers:
+            for other in list(couriers):
+                if other.is_closed():
+                    couriers.pop(other, None)
+            couriers[loop] = cls(store, loop)
+        return couriers[loop]
+
     def serve(self, now: float) -> None:
         self.kick()
 

@@ -41,7 +41,19 @@ next_place = count(1).__next__
 class Waiter(Ticket):
     """A ticket in line. `order` is 0 for a new call; a retry brings its old one."""
 
-    __slots__ = ("budget", "future", "judged", "lane", "max_wait", "order", "place", "retry", "since", "state", "timer")
+    __slots__ = (
+        "budget",
+        "future",
+        "judged",
+        "lane",
+        "max_wait",
+        "order",
+        "place",
+        "retry",
+        "since",
+        "state",
+        "timer",
+    )
 
     budget: Budget
     max_wait: float | None
@@ -415,9 +427,10 @@ class Line:
         lane.logged = True
         if abs(now - self._logged_at) >= 1:
             self._logged_at = now
-            more = f"for about {likely:.0f} s more" if likely < inf else f"since {waited:.0f} s ago"
-            why = waiter.budget.explain(queue.need, queue.refusal)
-            log.warning("%s; %d waiting %s", why, lane.joined - lane.left, more)
+            length = (
+                f"wait about {likely:.0f} s more" if likely < inf else f"have waited {waited:.0f} s"
+            )
+            log.warning("%s: calls %s", waiter.budget.explain(queue.need, queue.refusal), length)
         return inf
 
     def set_alarm(self) -> None:

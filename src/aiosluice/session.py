@@ -17,6 +17,7 @@ from yarl import URL
 from .aiohttp_wire import AiohttpWire, Body, set_history
 from .events import Hook
 from .exchange import Call, Gates, Price, Quote
+from .exchange.gate import origin_of
 from .jobs import Follower, Job
 from .pacing import Pace
 from .providers import Provider, Request, Retry
@@ -110,7 +111,7 @@ class Session:
             max_queue=max_queue,
             on_event=on_event,
         )
-        self._origin = _origin(base)
+        self._origin = origin_of(base)
         self._gate = self._gates[self._origin]
         self._http, self._http_options = http, None if http else http_options
         self._follower: Follower | None = None
@@ -245,7 +246,7 @@ class Session:
         http, provider = self._client(), self.provider
         url = self._resolve(target).extend_query(params) if params else self._resolve(target)
         headers = CIMultiDict(headers or ())
-        origin = _origin(url)
+        origin = origin_of(url)
         key = self._sign(headers, _checked(api_key), http) if origin == self._origin else None
         body = whole = Body.of(http, json, data)
         history: list[ClientResponse] = []
@@ -302,7 +303,7 @@ class Session:
                 history.append(response)
                 response.release()
                 url = _follow(url, history, max_redirects)
-                origin, max_wait = _origin(url), call.max_wait
+                origin, max_wait = origin_of(url), call.max_wait
                 if (status == 303 and method != "HEAD") or (status < 303 and method == "POST"):
                     method, body, json, tokens, cost = "GET", None, None, None, None
                     headers.popall("Content-Length", None)
@@ -340,10 +341,6 @@ def _checked(key: str | None) -> str | None:
     if key is not None and not (isinstance(key, str) and key.isascii() and key.isprintable()):
         raise ValueError("api_key must be printable ASCII text: does it end in a line break?")
     return key
-
-
-def _origin(url: URL) -> str:
-    return f"{url.scheme}://{url.host_port_subcomponent}"
 
 
 def _follow(url: URL, history: list[ClientResponse], most: int) -> URL:

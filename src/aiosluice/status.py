@@ -9,10 +9,11 @@ from math import inf
 from typing import Literal
 
 from .budget import ALLOWANCE, Budget
+from .courier import Courier
 from .limits import figure
 from .line import WAITING, Line
 from .stores.meter import effective_limit
-from .stores.protocol import MeterState
+from .stores.protocol import MeterState, SharedStore
 
 SHOWN = 20  # limits printed; the record holds all
 
@@ -125,6 +126,16 @@ async def report(budget: Budget) -> Status:
     rows += [LimitStatus(unit, per, "", limit.limit) for (unit, per, _), limit in unused.items()]
     rows.sort(key=lambda row: (row.scope, row.unit, row.per))
     return Status(budget.name, tuple(filter(is_news, rows)))
+
+
+async def survey(store: SharedStore) -> list[Status]:
+    """Every budget in a shared store, against the limits that were last applied to it."""
+    budgets: dict[str, list[LimitStatus]] = {}
+    for state in sorted(await Courier.of(store, asyncio.get_running_loop()).ledger.read(None)):
+        name, row = summarize(state)
+        if is_news(row):
+            budgets.setdefault(name, []).append(row)
+    return [Status(name, tuple(rows)) for name, rows in budgets.items()]
 
 
 def _waits(line: Line, now: float) -> dict[str, tuple[int, float, Literal["count", "server"]]]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any, TypeVar
 
+from yarl import URL
+
 from ..budget import Budget
 from ..limits import Slots
 from ..providers import Provider, Retry
@@ -61,6 +63,10 @@ class Lore:
         if message not in self._said:
             self._said.add(message)
             log.warning(message, *values)
+
+
+def origin_of(url: URL) -> str:
+    return f"{url.scheme}://{url.host_port_subcomponent}"
 
 
 class Gate:

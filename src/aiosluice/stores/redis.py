@@ -60,13 +60,17 @@ class RedisStore(SharedStore):
                 raise ValueError("store is not a valid Redis URL") from None
         elif not isinstance(server, Redis | RedisCluster):
             raise TypeError("a Redis client for store= must come from redis.asyncio")
-        where = server.get_connection_kwargs()
-        self._label = where.get("path") or f"{where.get('host', 'localhost')}:{where.get('port', 6379)}"
+        where = server.get_connection_kwargs()  # type: ignore[no-untyped-call]
+        self._label = (
+            where.get("path") or f"{where.get('host', 'localhost')}:{where.get('port', 6379)}"
+        )
 
     @classmethod
     def of(cls, client: Redis) -> RedisStore:
         """The one store for a client, which lives as long as the client does."""
-        store: RedisStore = vars(client).get("_aiosluice") or vars(client).setdefault("_aiosluice", cls(client))
+        store: RedisStore = vars(client).get("_aiosluice") or vars(client).setdefault(
+            "_aiosluice", cls(client)
+        )
         return store
 
     def __repr__(self) -> str:
@@ -137,7 +141,11 @@ class _Link:
             raise unknown_layout(answer["layout"], LAYOUT)
         now = float(answer["now"])
         verdicts = [
-            Refusal(v[0], v[1], *map(_number, v[2:])) if isinstance(v, list) else None if v is False else v * now
+            Refusal(v[0], v[1], *map(_number, v[2:]))
+            if isinstance(v, list)
+            else None
+            if v is False
+            else v * now
             for v in answer["verdicts"]
         ]
         states = [

@@ -76,7 +76,9 @@ class Row(Meter):
         elif ttl is None:
             return
         if ttl == 0:
-            self._db.execute("DELETE FROM aiosluice_entries WHERE meter=? AND id=?", (self.name, id))
+            self._db.execute(
+                "DELETE FROM aiosluice_entries WHERE meter=? AND id=?", (self.name, id)
+            )
             return
         expires = old[3] if ttl is None else now + ttl
         self._count(amount, pinned, open)
@@ -116,13 +118,17 @@ class Row(Meter):
         advice = self.advice and {name: getattr(self.advice, name) for name in Advice.__slots__}
         state = json.dumps({"advice": advice, **{field: getattr(self, field) for field in _SAVED}})
         expires = max(self.expires, self.claim[3], self.advice.until if self.advice else 0)
-        self._db.execute("REPLACE INTO aiosluice_meters VALUES (?, ?, ?)", (self.name, state, expires))
+        self._db.execute(
+            "REPLACE INTO aiosluice_meters VALUES (?, ?, ?)", (self.name, state, expires)
+        )
 
 
 class SQLiteStore(SharedStore):
     """The file is made if it is missing. It must be on a local disk."""
 
-    def __init__(self, path: str | PathLike[str], *, lease: float = 15, patience: float = 15) -> None:
+    def __init__(
+        self, path: str | PathLike[str], *, lease: float = 15, patience: float = 15
+    ) -> None:
         if str(path) in ("", ":memory:"):
             raise ValueError("a SQLite store needs a file, as in sqlite:///budgets.db")
         super().__init__(lease, patience)
@@ -180,7 +186,10 @@ class _Link:
             return self._within(self._db, work)
         except BaseException as error:
             self._disconnect()  # which rolls back
-            if getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB):
+            if getattr(error, "sqlite_errorcode", 0) in (
+                sqlite3.SQLITE_CANTOPEN,
+                sqlite3.SQLITE_NOTADB,
+            ):
                 raise StoreUnavailable(str(error)) from error
             raise
 
@@ -239,13 +248,17 @@ class _Link:
         wanted = [(row(n.name), n, a) for n in ticket.route.needs if (a := ticket.taken[n.unit])]
         if any(need.name in blocked for _, need, _ in wanted):
             return None
-        if refusals := [r for m, need, amount in wanted if (r := m.try_take(take, need, amount, now))]:
+        if refusals := [
+            r for m, need, amount in wanted if (r := m.try_take(take, need, amount, now))
+        ]:
             refusal = worst(refusals)
             blocked.add(ticket.route.needs[refusal.index].name)
             return refusal
         mark = 0.0
         for meter, need, amount in wanted:
-            meter.put(Put(take.id, amount, self._store.ttl(need), not need.span, need.refundable), now)
+            meter.put(
+                Put(take.id, amount, self._store.ttl(need), not need.span, need.refundable), now
+            )
             if meter.claim[0] == take.id:
                 meter.claim = ["", 0, 0, 0]
             if meter.note_grant(need, amount, ticket.headroom, now):

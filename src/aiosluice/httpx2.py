@@ -1,0 +1,236 @@
+"""The gate as an httpx2 transport, which is how the OpenAI and Anthropic SDKs take it."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+try:
+    import httpx2
+except ImportError as error:
+    raise ImportError("aiosluice.httpx2 needs the `httpx2` extra of aiosluice") from error
+from multidict import CIMultiDict
+from yarl import URL
+
+from .errors import SluiceError
+from .events import Hook
+from .exchange import Attempt, Call, Failure, Gates
+from .exchange.gate import origin_of
+from .pacing import Pace
+from .providers import Provider, Request, Retry
+from .providers.headers import Headers
+from .status import Status
+from .stores import StoreLike
+
+__all__ = ["Transport"]
+
+_SDK_ATTEMPT = "x-stainless-retry-count"  # both SDKs number their own attempts in this header
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+_last_error: ContextVar[Exception | None] = ContextVar("aiosluice_last_error", default=None)
+
+
+class Transport(httpx2.AsyncBaseTransport):
+    """Takes the options of `Session`. `max_wait` and `background` apply to every call.
+
+    The key is read from each request's headers. `transport` is what does the sending.
+    """
+
+    def __init__(
+        self,
+        provider: Provider,
+        *,
+        account: str | None = None,
+        store: StoreLike | None = None,
+        headroom: float = 0.2,
+        max_wait: float | None = None,
+        background: bool = False,
+        retry: Retry | None = None,
+        margin: float | None = None,
+        pace: Pace | None = None,
+        max_queue: int | None = None,
+        on_event: Hook | None = None,
+        transport: httpx2.AsyncBaseTransport | None = None,
+    ) -> None:
+        self._gates = Gates(
+            provider,
+            store,
+            retry,
+            headroom=headroom,
+            margin=margin,
+            pace=pace,
+            max_queue=max_queue,
+            on_event=on_event,
+        )
+        self._account, self._max_wait, self._background = account, max_wait, background
+        unqueued = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
+        self._inner = transport or httpx2.AsyncHTTPTransport(limits=unqueued)
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        headers = _headers(request.headers)
+        sdk_attempt = headers.get(_SDK_ATTEMPT)
+        if sdk_attempt not in (None, "0") and (error := _last_error.get()):
+            raise error  # we have tried already, or found that trying again is unsafe
+        wire = _Wire(self._inner, request)
+        try:
+            response = await self._call(request, headers).run(wire)
+        except Exception as error:
+            if sdk_attempt is None:
+                raise
+            if not (isinstance(error, SluiceError) and wire.refusal):
+                _last_error.set(surfaced := _for_sdk(error, headers))
+                raise surfaced from surfaced.__cause__
+            response = wire.refusal  # of which the SDK makes the error that its users know
+        if sdk_attempt is not None:
+            _last_error.set(None)
+            if response.status_code >= 400:
+                response.headers["x-should-retry"] = "false"
+        return response
+
+    def _call(self, request: httpx2.Request, headers: CIMultiDict[str]) -> Call[httpx2.Response]:
+        provider, url = self._gates.provider, URL(str(request.url), encoded=True)
+        origin, names = origin_of(url), (provider.auth.header, *_KEY_HEADERS)
+        # The client copies extensions, and all but one of these headers, to a redirect's request.
+        if request.extensions.setdefault("aiosluice.origin", origin) != origin:
+            for name in names:
+                request.headers.pop(name, None)
+                headers.popall(name, None)
+        signed = next((headers[name] for name in names if name in headers), None)
+        key = signed and signed.removeprefix(provider.auth.prefix).removeprefix("Bearer ")
+        size, body = headers.get("content-length"), None
+        if isinstance(request.stream, httpx2.ByteStream) and (provider.tokens or provider.cost):
+            content = b"".join(request.stream)
+            with suppress(ValueError, RecursionError):
+                body = json.loads(content) if 0 < len(content) <= provider.max_body else None
+        return Call(
+            self._gates[origin],
+            Request(request.method, url, body, int(size) if size else None),
+            headers,
+            key=key,
+            account=self._account,
+            max_wait=self._max_wait,
+            background=self._background,
+        )
+
+    async def status(self) -> Status:
+        """That of the first origin called, which for an SDK is the only one."""
+        for gate in self._gates.values():
+            return await gate.status()
+        return Status(self._gates.provider.name, ())
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+        await self._gates.flush()
+
+
+def _headers(headers: httpx2.Headers) -> CIMultiDict[str]:
+    return CIMultiDict(
+        [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers.raw]
+    )
+
+
+def _for_sdk(error: Exception, headers: Headers) -> Exception:
+    """Anthropic's SDK reports any error but its own as a failed connection: be one of its own."""
+    sdk = sys.modules.get("anthropic")
+    if not (sdk and isinstance(error, SluiceError) and "anthropic-version" in headers):
+        return error
+    kind: Any = type(error)
+    both = _mixed(kind, sdk.AnthropicError)(*error.args, **vars(error))
+    both.__cause__ = error.__cause__
+    return both
+
+
+@cache
+def _mixed(ours: type[SluiceError], theirs: type) -> type[SluiceError]:
+    return type(ours.__name__, (ours, theirs), {"__reduce__": lambda e: (ours, e.args, vars(e))})
+
+
+class _Relay(httpx2.AsyncByteStream):
+    """A stream passed on unchanged, and observed."""
+
+    def __init__(
+        self,
+        source: AsyncIterable[bytes],
+        feed: Callable[[bytes], None] | None,
+        end: Callable[[bool], None],
+        close: Callable[[], Any] | None = None,
+    ) -> None:
+        self._source, self._feed, self._end, self._close = source, feed, end, close
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._source:
+            if self._feed:
+                self._feed(chunk)
+            yield chunk
+        self._end(True)
+
+    async def aclose(self) -> None:
+        if self._close:
+            self._end(False)
+            await self._close()
+
+    def __del__(self) -> None:
+        if self._close:  # a response that was dropped unclosed must not keep its slots
+            self._end(False)
+
+
+class _Wire:
+    refusal: httpx2.Response | None = None  # the last attempt's, if it was refused
+
+    def __init__(self, inner: httpx2.AsyncBaseTransport, request: httpx2.Request) -> None:
+        self._inner, self._request = inner, request
+        headers = request.headers
+        # A form is rewound for each send, and has a length only if all its files can be.
+        self.replayable = isinstance(request.stream, httpx2.ByteStream) or (
+            "content-length" in headers and type(request.stream).__name__ == "MultipartStream"
+        )
+
+    async def send(
+        self, attempt: Attempt, body: bytes | None
+    ) -> tuple[httpx2.Response, int, Headers]:
+        request, self.refusal = self._request, None
+        stream = request.stream
+        assert isinstance(stream, httpx2.AsyncByteStream)
+        if body:
+            stream = httpx2.ByteStream(body)
+            request.headers["content-length"] = str(len(body))
+        request.stream = _Relay(stream, None, lambda _: attempt.written())
+        try:
+            response = await self._inner.handle_async_request(request)
+        finally:
+            request.stream = stream
+        return response, response.status_code, _headers(response.headers)
+
+    async def peek(self, response: httpx2.Response, whole: bool) -> bytes:
+        body = await response.aread()
+        self.refusal = None if whole else response
+        return body
+
+    def watch(self, response: httpx2.Response, attempt: Attempt) -> None:
+        feed = attempt.reader.feed if attempt.reader else None
+        if response.is_closed:
+            if feed:
+                feed(response.content)
+            attempt.finish(True)
+            return
+        stream = response.stream
+        assert isinstance(stream, httpx2.AsyncByteStream)
+        source: AsyncIterable[bytes] = stream
+        if feed and "content-encoding" in response.headers:  # decode here, and only here
+            source = httpx2.Response(200, headers=response.headers, stream=stream).aiter_bytes()
+            del response.headers["content-encoding"]
+            response.headers.pop("content-length", None)
+        response.stream = _Relay(source, feed, attempt.finish, stream.aclose)
+
+    def discard(self, response: httpx2.Response) -> None:
+        """Nothing to do: a response is only discarded once `peek` has read and closed it."""
+
+    def failure(self, error: BaseException) -> Failure | None:
+        if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout):
+            return "unsent"
+        dropped = isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError)
+        return "dropped" if dropped else None
