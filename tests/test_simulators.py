@@ -9,8 +9,10 @@ import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from aioresponses import aioresponses
 
-from aiosluice.testing import BackResto, Samsa, Userbot, UserbotPlatform
+from aiosluice import MemoryStore, Session, providers
+from aiosluice.testing import BackResto, MockResponse, Samsa, Userbot, UserbotPlatform
 
 pytestmark = pytest.mark.looptime
 
@@ -303,3 +305,21 @@ async def test_leaving_ends_work_in_progress(send):
 def test_bad_options_fail_by_name(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         Userbot(**option)
+
+
+async def test_a_session_retries_and_settles_under_aioresponses():
+    now, origin = asyncio.get_running_loop().time, "http://127.0.0.1"
+    payload = {"usage": {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}}
+    with aioresponses() as mock:
+        mock.post(origin + CHAT, payload=payload, repeat=2, response_class=MockResponse)
+        mock.post(origin + CHAT, status=503, response_class=MockResponse)
+        mock.post(origin + CHAT, payload=payload, response_class=MockResponse)
+        async with Session(providers.userbot(tokens=1000), origin, store=MemoryStore()) as api:
+            # The second fits at once only if the first gave back what it did not use.
+            for _ in range(2):
+                async with api.post(CHAT, json=chat(max_tokens=900), max_wait=0) as response:
+                    assert await response.json() == payload
+            began = now()
+            response = await api.post(CHAT, json=chat(max_tokens=10))
+            assert json.loads(await response.content.read()) == payload
+            assert now() - began >= 1

@@ -5,9 +5,10 @@ server that checks it. They read only the running loop's clock, and so work in v
 """
 
 from .backresto import BackResto
+from .mock import MockResponse
 from .samsa import Samsa
 from .server import Call, Simulator
 from .userbot import Userbot
 from .userbot_platform import UserbotPlatform
 
-__all__ = ["BackResto", "Call", "Samsa", "Simulator", "Userbot", "UserbotPlatform"]
+__all__ = ["BackResto", "Call", "MockResponse", "Samsa", "Simulator", "Userbot", "UserbotPlatform"]
