@@ -117,6 +117,7 @@ def workload() -> Iterator[Body]:
 
 async def work(run: Run, send: Send, console: Console) -> None:
     bodies = workload()
+    refresh = 0.1 if console.is_interactive else MINUTE
 
     async def worker() -> None:
         for body in bodies:
@@ -126,11 +127,11 @@ async def work(run: Run, send: Send, console: Console) -> None:
                 run.lost += 1
 
     with display(run, console) as show:
-        workers = asyncio.gather(*(worker() for _ in range(WORKERS)))
-        while not workers.done():
-            await asyncio.wait([workers], timeout=0.1 if console.is_interactive else MINUTE)
-            show()
-        await workers
+        async with asyncio.TaskGroup() as group:
+            busy = {group.create_task(worker()) for _ in range(WORKERS)}
+            while busy:
+                _, busy = await asyncio.wait(busy, timeout=refresh)
+                show()
 
 
 @contextmanager
