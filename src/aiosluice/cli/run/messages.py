@@ -1,0 +1,32 @@
+"""What `run` says. Users' and servers' text reaches the terminal only through `printable`."""
+
+from contextlib import suppress
+
+import click
+
+
+class Refusal(click.ClickException):
+    """The run cannot start. Nothing was sent."""
+
+    exit_code = 2
+
+    def __init__(self, *lines: str) -> None:
+        super().__init__("\n".join(map(printable, lines)) + "\nNothing was sent.")
+
+
+def printable(text: str, width: int = 500) -> str:
+    """Spell out control characters, and cut to about `width`."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:width])
+    return shown + "..." * (len(text) > width)
+
+
+def say(text: str) -> None:
+    # Ctrl-C also ends the `tee` that we write to, and answers in flight must still be saved.
+    with suppress(OSError):
+        click.echo(printable(text), err=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
