@@ -158,6 +158,8 @@ class Budget:
         margin = self._margin
         if margin is None:  # a request's way to the server does not shorten with the window
             margin = min(1, max(per / 100, 0.05 if self.allowance else 0))
+        probe = self._probe and limit is self.allowance
+        small = max(1.0, self.headroom * limit.limit) if per and self.headroom else inf
         return Need(
             meter=self.store.meter(name, per, now),
             name=name,
@@ -170,8 +172,8 @@ class Budget:
             margin=margin if per else 0,
             grain=min(margin / 10, 0.001),
             headroom=self.headroom,
-            small=max(1.0, self.headroom * limit.limit) if per and self.headroom else inf,
-            probe=self._probe and limit is self.allowance,
+            small=0.0 if probe else small,
+            probe=probe,
             refundable=bool(per) and limit.unit != "requests",
         )
 

@@ -19,7 +19,7 @@ from .attempt import Attempt
 from .gate import Gate, Trouble
 
 OUTAGE = 5  # calls that must fail in a row before a 5xx pauses the rest
-BELOW = 0.93  # of the level that drew a 429: where we go on from
+BELOW = 0.98  # of the level that drew a 429: where we go on from
 STEEPEST = 0.4  # one wave of 429s leaves us at least this much of our share
 SLIGHT = 0.1  # a use this low is not what drew the 429
 
@@ -119,7 +119,7 @@ class Backoff:
                 limit = effective_limit(need.limit, need.assumed, state.announced)
                 others = state.used - attempt.amounts[need.unit] * trouble.waves
                 if others >= SLIGHT * limit:
-                    levels.append(((others + attempt.taken[need.unit]) / limit, need, state.share))
+                    levels.append(((others + attempt.taken[need.unit] / 2) / limit, need, state.share))
             if levels:  # holding back the fullest limit holds back the rest in step
                 level, need, share = max(levels, key=lambda item: item[0])
                 trouble.least_share = trouble.least_share or STEEPEST * share

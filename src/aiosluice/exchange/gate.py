@@ -55,7 +55,7 @@ class Lore:
         self.fits: Recent[str | None, Fit] = Recent()
         self.troubles: Recent[str, Trouble] = Recent()
         self.schedules: Recent[str, Any] = Recent()  # of jobs, by the path that submits them
-        self.job_sends: deque[float] = deque(maxlen=10_000)  # when submits and polls left
+        self.job_sends: deque[float] = deque(maxlen=2000)  # when submits and polls left
         self.repeats = self.repeated_tokens = 0
         self._said: set[str] = set()
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+from bisect import bisect
 from collections.abc import Iterator
 from math import inf
 from typing import Any, NamedTuple
@@ -20,7 +21,8 @@ from ..stores.protocol import MeterState, Put
 
 ENDED_FOR = 300.0
 FOLLOWED_FOR = 15.0
-POLL_SHARE = 0.95  # of the request limit: the rest stays free for the user's other calls
+HEADROOM = 0.05  # at least; more while the user makes other calls
+AHEAD = 0.4  # the part of a window that polls are planned over
 POLLED, HOOKED = "polled", "webhook"  # the note of an ended job: how that became known
 
 
@@ -29,6 +31,7 @@ class View(NamedTuple):
     full: bool
     rate: float  # requests a second that jobs may spend
     per: float
+    headroom: float  # the share of the request limit that polls leave free
 
     def has_ended(self, job_id: str) -> bool:
         return self.notes.get(f"job:{job_id}", (1,))[0] == 0
@@ -77,11 +80,16 @@ class Board:
 
     def _view(self, states: list[MeterState]) -> View:
         slots, now = states[0], clock()
-        rate, per = inf if self._rates else 1.0, 60.0
+        rate, per, headroom = inf if self._rates else 1.0, 60.0, HEADROOM
+        sends = self._lore.job_sends
         for need, state in zip(self._rates, states[1:], strict=True):
             limit = effective_limit(need.limit, need.assumed, state.announced)
-            ours = sum(sent > now - need.per - 1 for sent in self._lore.job_sends)
-            left = max(POLL_SHARE * limit - max(0, state.used - ours), 0.2 * limit)
+            others = max(0, state.used - (len(sends) - bisect(sends, now - need.per - 1)))
+            left = max(limit - 1.2 * others, 0.2 * limit)
+            # A burst must be made up for while it is in the window, or all polls stall later.
+            recent = len(sends) - bisect(sends, now - need.per * (1 - AHEAD))
+            left = max(min(1.1 * left, (left - recent) / AHEAD), left / 2)
+            headroom = max(headroom, min(HEADROOM + others / limit / 3, 0.25))
             rate, per = min((rate, per), (left / need.per, need.per))
         full = slots.used + 1 > min(self._slots.limit, slots.cap)
-        return View(dict(slots.notes), full, rate, per)
+        return View(dict(slots.notes), full, rate, per, headroom)

@@ -22,7 +22,7 @@ from ..exchange.gate import Recent
 from ..providers import Jobs
 from ..stores.memory import clock
 from . import job as documents
-from .board import FOLLOWED_FOR, HOOKED, POLL_SHARE, POLLED, Board
+from .board import FOLLOWED_FOR, HOOKED, POLLED, Board
 from .job import Job
 from .schedule import Schedule
 
@@ -279,7 +279,7 @@ class Follower:
         def prepare(call: Call[Any]) -> None:
             call.last_chance = True
             if call.headroom is not None:
-                call.headroom = 1 - POLL_SHARE
+                call.headroom = watch.board.view.headroom
 
         def send(**how: Any) -> Awaitable[aiohttp.ClientResponse]:
             url = documents.poll_url(watch.note["poll"], watch.job.id)

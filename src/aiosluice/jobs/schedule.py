@@ -36,13 +36,17 @@ class Schedule:
         fixed for the job, spreads the polls of different jobs so that each teaches something new.
         """
         if not self._ends:
-            return age + min(max(gap, age / 4), LONGEST_GAP * gap) * (0.6 + 0.9 * chance)
+            return age + min(max(gap, age / 4), LONGEST_GAP * gap) * (0.9 + 1.2 * chance)
         if abs(self._planned_for - gap) > 0.03 * gap:
             self._points = self._points or self._quantiles()
             self._plan, self._planned_for = self._affordable(gap), gap
         stretch = 0.96 + 0.08 * chance
-        planned = (point * stretch for point in self._plan if point * stretch > 1.01 * age)
-        overdue = age + max(0.1 * age, (age - self._plan[-1]) / 2, gap / 4)
+        planned = (
+            point * stretch
+            for point in self._plan
+            if point * stretch > age + min(0.3 * gap, 0.1 * age)
+        )
+        overdue = age + max(0.1 * age, (age - self._plan[-1]) / 2, 0.6 * gap)
         return min(next(planned, overdue), age + LONGEST_GAP * gap)
 
     def _quantiles(self) -> list[float]:

@@ -36,7 +36,7 @@ class Need:
     margin: float
     grain: float  # entries this close together may share an expiry: the margin covers it
     headroom: float
-    small: float  # amounts up to this never widen the headroom
+    small: float  # an amount up to this, if it fits, leaves nothing to remember
     probe: bool  # nothing is known, so one call must go and look
     refundable: bool
 
