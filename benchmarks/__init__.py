@@ -1,0 +1,1 @@
+"""aiosluice beside other limiters. Run `python -m benchmarks --help` from the repository's root."""
