@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
+import ssl
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
@@ -17,7 +19,7 @@ except ImportError as error:
 from multidict import CIMultiDict
 from yarl import URL
 
-from .errors import SluiceError
+from .errors import RetriesExhausted, SluiceError
 from .events import Hook
 from .exchange import Attempt, Call, Failure, Gates
 from .exchange.gate import origin_of
@@ -134,7 +136,9 @@ def _headers(headers: httpx2.Headers) -> CIMultiDict[str]:
 
 
 def _for_sdk(error: Exception, headers: Headers) -> Exception:
-    """Anthropic's SDK reports any error but its own as a failed connection: be one of its own."""
+    if isinstance(error, RetriesExhausted) and isinstance(error.__cause__, httpx2.TransportError):
+        return error.__cause__  # of which the SDK makes its APIConnectionError
+    # Anthropic's SDK reports any error but its own as a failed connection: be one of its own.
     sdk = sys.modules.get("anthropic")
     if not (sdk and isinstance(error, SluiceError) and "anthropic-version" in headers):
         return error
@@ -149,37 +153,63 @@ def _mixed(ours: type[SluiceError], theirs: type) -> type[SluiceError]:
     return type(ours.__name__, (ours, theirs), {"__reduce__": lambda e: (ours, e.args, vars(e))})
 
 
-class _Relay(httpx2.AsyncByteStream):
-    """A stream passed on unchanged, and observed."""
+class _Upload(httpx2.AsyncByteStream):
+    """A request's body, which says when its last byte has left."""
 
-    def __init__(
-        self,
-        source: AsyncIterable[bytes],
-        feed: Callable[[bytes], None] | None,
-        end: Callable[[bool], None],
-        close: Callable[[], Any] | None = None,
-    ) -> None:
-        self._source, self._feed, self._end, self._close = source, feed, end, close
+    def __init__(self, source: AsyncIterable[bytes], written: Callable[[], None]) -> None:
+        self._source, self._written = source, written
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for chunk in self._source:
-            if self._feed:
-                self._feed(chunk)
             yield chunk
-        self._end(True)
+        self._written()
+
+
+class _Download(httpx2.AsyncByteStream):
+    """A response's body, which feeds its attempt's reader and finishes the attempt."""
+
+    def __init__(
+        self, stream: httpx2.AsyncByteStream, source: AsyncIterable[bytes], attempt: Attempt
+    ) -> None:
+        self._stream, self._source, self._attempt = stream, source, attempt
+        self._loop, self._open = asyncio.get_running_loop(), True
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks = aiter(self._source)
+        try:
+            async for chunk in chunks:
+                if reader := self._attempt.reader:
+                    reader.feed(chunk)
+                yield chunk
+            self._finish(True)
+        except httpx2.RequestError as error:
+            _last_error.set(error)  # or an SDK would begin again, with a fresh set of attempts
+            raise
+        finally:
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
+
+    def _finish(self, complete: bool) -> None:
+        if self._open:
+            self._open = False
+            self._attempt.finish(complete)
 
     async def aclose(self) -> None:
-        if self._close:
-            self._end(False)
-            await self._close()
+        self._finish(False)
+        await self._stream.aclose()
 
     def __del__(self) -> None:
-        if self._close:  # a response that was dropped unclosed must not keep its slots
-            self._end(False)
+        """A response that was dropped unclosed must not keep its slots."""
+        if self._open:
+            try:  # not at once: the collector may have interrupted the limiter itself
+                self._loop.call_soon_threadsafe(self._attempt.finish)
+            except RuntimeError:
+                self._attempt.finish()
 
 
 class _Wire:
     refusal: httpx2.Response | None = None  # the last attempt's, if it was refused
+    _cut: httpx2.RequestError | None = None  # what ended the body of that refusal early
 
     def __init__(self, inner: httpx2.AsyncBaseTransport, request: httpx2.Request) -> None:
         self._inner, self._request = inner, request
@@ -192,45 +222,60 @@ class _Wire:
     async def send(
         self, attempt: Attempt, body: bytes | None
     ) -> tuple[httpx2.Response, int, Headers]:
-        request, self.refusal = self._request, None
-        stream = request.stream
+        request, self.refusal, self._cut = self._request, None, None
+        headers, stream = request.headers.copy(), request.stream
         assert isinstance(stream, httpx2.AsyncByteStream)
-        if body:
-            stream = httpx2.ByteStream(body)
-            request.headers["content-length"] = str(len(body))
-        request.stream = _Relay(stream, None, lambda _: attempt.written())
-        try:
-            response = await self._inner.handle_async_request(request)
-        finally:
-            request.stream = stream
+        if body:  # the caller's request stays as it is, for a redirect to begin from
+            stream, headers["content-length"] = httpx2.ByteStream(body), str(len(body))
+        response = await self._inner.handle_async_request(
+            httpx2.Request(
+                request.method,
+                request.url,
+                headers=headers,
+                stream=_Upload(stream, attempt.written),
+                extensions=request.extensions,
+            )
+        )
         return response, response.status_code, _headers(response.headers)
 
     async def peek(self, response: httpx2.Response, whole: bool) -> bytes:
-        body = await response.aread()
-        self.refusal = None if whole else response
+        if whole:
+            return await response.aread()
+        try:
+            body = await response.aread()
+        except httpx2.RequestError as error:  # the status and the headers still say what to do
+            self._cut = error
+            return b""
+        self.refusal = response
         return body
 
     def watch(self, response: httpx2.Response, attempt: Attempt) -> None:
-        feed = attempt.reader.feed if attempt.reader else None
+        if self._cut:
+            raise self._cut
         if response.is_closed:
-            if feed:
-                feed(response.content)
+            if attempt.reader:
+                attempt.reader.feed(response.content)
             attempt.finish(True)
             return
         stream = response.stream
         assert isinstance(stream, httpx2.AsyncByteStream)
         source: AsyncIterable[bytes] = stream
-        if feed and "content-encoding" in response.headers:  # decode here, and only here
+        if attempt.reader and "content-encoding" in response.headers:  # decode here, and only here
             source = httpx2.Response(200, headers=response.headers, stream=stream).aiter_bytes()
             del response.headers["content-encoding"]
             response.headers.pop("content-length", None)
-        response.stream = _Relay(source, feed, attempt.finish, stream.aclose)
+        response.stream = _Download(stream, source, attempt)
 
     def discard(self, response: httpx2.Response) -> None:
         """Nothing to do: a response is only discarded once `peek` has read and closed it."""
 
     def failure(self, error: BaseException) -> Failure | None:
         if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout):
-            return "unsent"
+            return "hopeless" if _untrusted(error) else "unsent"
         dropped = isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError)
         return "dropped" if dropped else None
+
+
+def _untrusted(error: BaseException) -> bool:
+    cause = error.__cause__ or error.__context__
+    return isinstance(error, ssl.SSLCertVerificationError) or bool(cause and _untrusted(cause))
