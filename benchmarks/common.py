@@ -12,7 +12,12 @@ from typing import NamedTuple
 PEERS = ("aiolimiter", "pyrate-limiter", "limits", "token-throttle")
 PLENTY = 10**12  # a limit that is never reached
 CHAT = "/v1/chat/completions"
-SPAWN = multiprocessing.get_context("spawn")
+
+if "forkserver" in multiprocessing.get_all_start_methods():  # so that dozens start quickly
+    CONTEXT = multiprocessing.get_context("forkserver")
+    CONTEXT.set_forkserver_preload(["aiosluice.testing"])
+else:
+    CONTEXT = multiprocessing.get_context("spawn")
 
 logging.getLogger("aiosluice").setLevel(logging.ERROR)  # long waits are the point here
 
@@ -85,8 +90,8 @@ def best(contenders, rounds, loop_factory=None):
 @contextmanager
 def child(target, *arguments):
     """Run `target(pipe, *arguments)` in another process, and give our end of the pipe."""
-    ours, theirs = SPAWN.Pipe()
-    process = SPAWN.Process(target=target, args=(theirs, *arguments), daemon=True)
+    ours, theirs = CONTEXT.Pipe()
+    process = CONTEXT.Process(target=target, args=(theirs, *arguments), daemon=True)
     process.start()
     theirs.close()  # so that reading from a child that has died fails, and does not hang
     try:

@@ -1,0 +1,36 @@
+"""The benchmark suite runs, at tiny sizes. Nothing here depends on speed."""
+
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+TABLES = {"quota": 5, "cpu": 5, "session": 2, "stores": 3}
+TINY = "--per 1 --windows 1 --requests 10 --callers 2 --processes 2 --scale 0.002 --rounds 1"
+
+
+def test_every_section_rewrites_its_tables_and_nothing_else(tmp_path):
+    page = Path(shutil.copy(ROOT / "docs" / "performance.md", tmp_path))
+    generated = re.compile(rf"<!-- ({'|'.join(TABLES)}) -->\n(.*?)<!-- /\1 -->", re.DOTALL)
+    prose = generated.sub(r"<!-- \1 -->\nstale\n<!-- /\1 -->", page.read_text("utf-8"))
+    page.write_text(prose, "utf-8")
+
+    command = [sys.executable, "-m", "benchmarks", *TINY.split(), "--write", "--page", page]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+    text = page.read_text("utf-8")
+    assert generated.sub(r"<!-- \1 -->\nstale\n<!-- /\1 -->", text) == prose
+    sections = dict(generated.findall(text))
+    assert {name: body.count("\n| --- ") for name, body in sections.items()} == TABLES
+    assert all("Measured on" in body and "stale" not in body for body in sections.values())
+    assert page.with_suffix(".svg").exists() == bool(find_spec("matplotlib"))
+    for peer in "aiolimiter", "pyrate-limiter", "limits", "token-throttle":
+        assert (f"| {peer} |" in sections["quota"]) != (f"{peer} is left out" in sections["quota"])
+
+    refused_and_lost = r"% \| (\d+) \| (\d+) \|.*no 429"
+    assert re.findall(refused_and_lost, sections["quota"]) == [("0", "0")] * 5
+    assert set(re.findall(refused_and_lost, sections["stores"])) == {("0", "0")}
