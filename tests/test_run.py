@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -199,6 +200,11 @@ def test_what_is_not_this_runs_is_refused_and_left_alone(job, change, message):
     assert {path: path.read_bytes() for path in job.output.parent.iterdir()} == before
 
 
+def test_a_missing_folder_is_named(job):
+    job.output = job.output / "out.jsonl"
+    assert "is missing or read-only" in job.run().output
+
+
 def test_a_bad_last_row_stops_the_first_from_being_sent(job):
     job.input.write_text('{"n": 1}\n{"n": \n')
     assert (job.run().exit_code, job.seen, job.output.exists()) == (2, {}, False)
@@ -224,6 +230,19 @@ def test_a_bad_key_or_a_spent_quota_stops_the_run_and_the_key_is_not_written(job
     assert not any(KEY.encode() in path.read_bytes() for path in job.output.parent.iterdir())
     assert job.run().exit_code == 0
     assert (job.errors(), job.seen) == (saved(5), once(5) | {3: 2})
+
+
+def test_a_server_that_is_not_there_stops_the_run(job, monkeypatch):
+    monkeypatch.setattr(sys.modules["aiosluice.cli.run.sender"], "PATIENCE", 0.5)
+    url = job.url
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        job.url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        result = job.run()
+    assert (result.exit_code, job.errors()) == (1, {})
+    assert "Check --base-url" in result.output
+    job.url = url
+    assert (job.run().exit_code, job.errors()) == (0, saved(5))
 
 
 def test_a_timeout_that_every_call_misses_stops_the_run(job):
@@ -307,6 +326,16 @@ def test_an_interrupt_waits_for_calls_in_flight_but_not_for_the_line(job):
 
 
 @unix
+def test_an_interrupt_during_the_check_ends_it_at_once(job):
+    job.input = Path("/dev/stdin")
+    process = job.start(stdin=subprocess.PIPE)
+    process.stdin.write('{"n": 1}\n' * 20_000)  # more than a pipe holds, so it is being read
+    process.stdin.flush()
+    process.send_signal(signal.SIGINT)
+    assert (process.wait(), job.seen, job.output.exists()) == (1, {}, False)
+
+
+@unix
 def test_a_second_interrupt_abandons_calls_in_flight(job):
     job.open.clear()
     process = job.start("--concurrency", "2")
@@ -371,3 +400,9 @@ def test_fit_max_tokens_reserves_less_and_cuts_nothing(serve, tmp_path):
     result = run_example(server, tmp_path / "out", rows, *options)
     assert (result.exit_code, server.statuses) == (0, {200: 100})
     assert "cut short" not in result.output
+
+
+def test_a_dropped_call_is_not_sent_again_even_where_the_preset_would(job):
+    job.replies = {2: "drop"}
+    job.run("--provider", "openai")
+    assert (job.errors(), job.seen) == (saved(5) | {2: "outcome_unknown"}, once(5))

@@ -160,6 +160,8 @@ def test_dry_run_names_the_binding_limit_and_the_time(file):
 
 
 def test_dry_run_says_what_max_tokens_would_save(file):
-    output = dry_run(file("".join(map(batch, range(1000))))).output
+    path = file("".join(map(batch, range(1000))))
+    assert "Expected time: 5 min" in dry_run(path, "--fit-max-tokens").output
+    output = dry_run(path).output
     assert "Expected time: 27 min" in output
     assert "--max-tokens 256 would reserve 16,128,000 fewer tokens and take 5 min" in output

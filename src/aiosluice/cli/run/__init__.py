@@ -1,8 +1,10 @@
 """`aiosluice run`: its options, and the order of its steps."""
 
 import asyncio
+import gc
 import inspect
 import os
+import signal
 import sqlite3
 from collections import Counter
 from contextlib import closing
@@ -15,11 +17,8 @@ import aiohttp
 import click
 from click import option
 
-from ... import providers
+from ... import Event, Rate, Session, SluiceError, providers
 from ...bulk import CONCURRENCY
-from ...errors import SluiceError
-from ...limits import Rate
-from ...session import Session
 from .display import summarize, watch
 from .forecast import forecast
 from .inputs import Calls, Recipe
@@ -37,11 +36,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 @click.argument("source", metavar="INPUT", type=FILE)
 @option("-o", "--output", type=FILE, help="JSON Lines file for the results.")
 @option("--base-url", required=True, metavar="URL", help="The only place the key is sent to.")
-@option(
-    "--provider",
-    type=click.Choice(PRESETS),
-    help="Without one, limits come from the next three, or from headers.",
-)
+@option("--provider", type=click.Choice(PRESETS), help="Or give limits, or let headers tell them.")
 @option("--requests", type=COUNT, help="Requests in a window.")
 @option("--tokens", type=COUNT, help="Tokens in a window.")
 @option("--per", type=SECONDS, help="Seconds in a window.  [default: 60]")
@@ -73,6 +68,7 @@ def run(**options: Any) -> None:
     if given.output is None and not given.dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
     key = os.environ.get("AIOSLUICE_API_KEY", "").strip()
+    gc.set_threshold(50_000)  # By default it rescans the calls in flight over and over.
     try:
         finished = asyncio.run(_run(given, key))
     except (OSError, sqlite3.Error, SluiceError) as error:
@@ -82,20 +78,19 @@ def run(**options: Any) -> None:
 
 async def _run(given: SimpleNamespace, key: str) -> bool:
     events = Counter[str]()
-    http: dict[str, Any] = (
-        {"timeout": aiohttp.ClientTimeout(given.timeout)} if given.timeout else {}
-    )
+
+    def count(event: Event) -> None:
+        events["no reply" if event.kind == "retried" and not event.status else event.kind] += 1
+
+    # asyncio's handler acts only at an await, and checking a large input has none.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    settings: dict[str, Any] = {"api_key": key or None, "store": given.store, "on_event": count}
+    if given.timeout:
+        settings["timeout"] = aiohttp.ClientTimeout(given.timeout)
     if given.provider == "anthropic":
-        http["headers"] = {"anthropic-version": "2023-06-01"}
+        settings["headers"] = {"anthropic-version": "2023-06-01"}
     try:
-        api = Session(
-            _provider(given),
-            given.base_url,
-            api_key=key or None,
-            store=given.store,
-            on_event=lambda event: events.update([event.kind]),
-            **http,
-        )
+        api = Session(_provider(given), given.base_url, **settings)
     except (ValueError, ImportError) as error:
         raise Refusal(str(error)) from error
     async with api:
@@ -104,7 +99,7 @@ async def _run(given: SimpleNamespace, key: str) -> bool:
                 forecast(api, calls, given.concurrency)
                 return True
             with Results.open(given.output, calls, key, given.resend_unknown) as results:
-                sender = Sender(api, results, given.background)
+                sender = Sender(api, results, events, given.background)
                 display = asyncio.create_task(watch(api, results, events))
                 await sender.send_all(calls, given.concurrency)
                 display.cancel()
@@ -114,10 +109,8 @@ async def _run(given: SimpleNamespace, key: str) -> bool:
 
 
 def _provider(given: SimpleNamespace) -> providers.Provider:
-    settings = {
-        name: getattr(given, name) for name in ("requests", "tokens", "per", "fit_max_tokens")
-    }
-    settings = {name: value for name, value in settings.items() if value}
+    names = "requests", "tokens", "per", "fit_max_tokens"
+    settings = {name: value for name in names if (value := getattr(given, name))}
     make = getattr(providers, given.provider.replace("-", "_")) if given.provider else _any_api
     for name in settings.keys() - inspect.signature(make).parameters.keys():
         where = f"--provider {given.provider}" if given.provider else "an API with no --provider"

@@ -11,13 +11,16 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from ...errors import SluiceError
-from ...session import Session
-from ...status import LimitStatus
-from .messages import duration, printable, say
+from ... import Session, SluiceError, Status
+from .messages import duration, say
 from .results import REFUSED, SAVED, TODO, UNKNOWN, Results
 
 REDRAW, PLAIN_LINE = 0.25, 10  # seconds between them
+ADVICE = {
+    TODO: "not sent. Run the same command again to send them.",
+    REFUSED: "refused. Run the same command again to retry them:",
+    UNKNOWN: "of unknown outcome, perhaps billed. --resend-unknown sends them again:",
+}
 
 
 class _Terminal(Console):
@@ -31,19 +34,18 @@ async def watch(api: Session, results: Results, events: Counter[str]) -> None:
     started, at_start, total = time.monotonic(), results.counts[TODO], sum(results.counts)
 
     async def lines() -> list[str]:
-        limits: tuple[LimitStatus, ...] = ()
+        status = Status("", ())
         with suppress(SluiceError):  # If the store is down, the calls report it.
-            limits = (await api.status()).limits
+            status = await api.status()
         left, elapsed = results.counts[TODO], time.monotonic() - started
         # A window's calls leave in a burst at its start, so one that is full counts whole.
-        per = max((limit.per for limit in limits if limit.waiting), default=0)
+        per = max((limit.per for limit in status.limits if limit.waiting), default=0)
         span = math.ceil(elapsed / per) * per if per else elapsed
         eta = duration(span * left / (at_start - left)) if left < at_start else "unknown"
         failed = results.counts[REFUSED] + results.counts[UNKNOWN]
-        rows = (
-            f"{total - left:,} of {total:,} rows, {failed:,} failed, {events['throttled']:,} x 429"
-        )
-        return [f"{rows}, time left {eta}", *(printable(str(limit)) for limit in limits[:12])]
+        rows = f"{total - left:,} of {total:,} rows, {failed:,} failed"
+        limits = map(str.strip, str(status).splitlines()[1:])
+        return [f"{rows}, {events['throttled']:,} x 429, time left {eta}", *limits]
 
     while not terminal.is_interactive:
         await asyncio.sleep(PLAIN_LINE)
@@ -56,26 +58,17 @@ async def watch(api: Session, results: Results, events: Counter[str]) -> None:
 
 
 def summarize(results: Results, events: Counter[str], stopped: str | None) -> None:
-    todo, saved, refused, unknown = (results.counts[s] for s in (TODO, SAVED, REFUSED, UNKNOWN))
     if stopped:
         say(f"Stopped: {results.hide_key(stopped)}")
-    say(f"{saved:,} of {sum(results.counts):,} rows saved in {results.path}")
+    say(f"{results.counts[SAVED]:,} of {sum(results.counts):,} rows saved in {results.path}")
     say(f"This run: {events['admitted']:,} requests, {events['throttled']:,} x 429")
     if results.cut:
         say(f"{results.cut:,} cut short (finish_reason = length): they reached max_tokens.")
-    if todo:
-        say(f"{todo:,} not sent. Run the same command again to send them.")
-    for state, count, advice in (
-        (REFUSED, refused, "refused. Run the same command again to retry them:"),
-        (
-            UNKNOWN,
-            unknown,
-            "of unknown outcome, perhaps billed. --resend-unknown sends them again:",
-        ),
-    ):
+    for state, advice in ADVICE.items():
+        count, named = results.counts[state], results.named.get(state, [])
         if count:
             say(f"{count:,} {advice}")
-        for name in results.named[state]:
+        for name in named:
             say(f"  {name}")
-        if more := count - len(results.named[state]):
-            say(f'  and {more:,} more, whose lines in the output have an "error"')
+        if named and count > len(named):
+            say(f'  and {count - len(named):,} more, whose lines in the output have an "error"')

@@ -6,10 +6,9 @@ from collections import Counter, defaultdict
 
 import click
 
+from ... import Provider, Session
 from ...exchange import Quote
 from ...limits import Limit
-from ...providers import Provider
-from ...session import Session
 from .inputs import Calls
 from .messages import duration, printable
 
@@ -40,14 +39,10 @@ class _Load:
 
     def slowest(self, calls: int, concurrency: int) -> tuple[float, str]:
         """Give the seconds that the calls take, and what makes them take so long."""
-        waits = [
-            (
-                (math.ceil(calls / concurrency) - 1) * ANSWER_SECONDS * 1.0,
-                f"--concurrency {concurrency}",
-            )
-        ]
+        rounds = math.ceil(calls / concurrency) - 1  # The first round leaves at once.
+        waits: list[tuple[float, str]] = [(rounds * ANSWER_SECONDS, f"--concurrency {concurrency}")]
         for (limit, model), amount in self._taken.items():
-            rounds = math.ceil(amount / limit.limit) - 1  # The first leaves at once.
+            rounds = math.ceil(amount / limit.limit) - 1
             name = f"{limit} for {model}" if model else str(limit)
             waits.append((rounds * (limit.per or ANSWER_SECONDS), name))
         wait, name = max(waits)
@@ -64,6 +59,8 @@ def forecast(api: Session, calls: Calls, concurrency: int) -> None:
         if quote.default_ceiling and body:
             quote = api.quote(call.method, call.url, json=body | {"max_tokens": SUGGESTED_CEILING})
         capped.add(quote)
+    if provider.tokens and provider.tokens.fit:
+        plain = capped
     seconds, binding = plain.slowest(calls.count, concurrency)
     first = calls[1]
     lines = [

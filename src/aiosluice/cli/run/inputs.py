@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from yarl import URL
 
+from ...errors import NeverFits
 from ...providers.prompts import CEILINGS
 from .messages import Refusal
 from .table import Table
@@ -59,15 +60,14 @@ class Calls:
         self._faults: list[str] = []
         self._db = sqlite3.connect("")
         self._db.executescript(
-            "PRAGMA cache_size = -32000; PRAGMA journal_mode = OFF;"
+            "PRAGMA cache_size = -16000; PRAGMA journal_mode = OFF;"
             "CREATE TABLE calls (custom_id TEXT UNIQUE, method, url, body, line)"
         )
         self.count = 0
         digest = hashlib.sha256()
         lines = _lines(source, encoding)
-        rows = (
-            self._csv(lines, recipe, recipe.table) if recipe.table else self._jsonl(lines, recipe)
-        )
+        table = recipe.table
+        rows = self._csv(lines, recipe, table) if table else self._jsonl(lines, recipe)
         for line, custom_id, method, url, body in rows:
             custom_id = f"row-{self.count + 1}" if custom_id is None else custom_id
             try:
@@ -82,14 +82,12 @@ class Calls:
                 first = self._db.execute("SELECT line FROM calls WHERE custom_id = ?", call[:1])
                 self._fault(line, f"the id {custom_id!r} is also on line {first.fetchone()[0]}")
             except ValueError as error:
-                self._fault(line, str(error.args[0]))
+                self._fault(line, error.args[0] if isinstance(error, NeverFits) else str(error))
             else:
                 digest.update(ascii(call).encode())
                 self.count += 1
         if self._faults or not self.count:
-            raise Refusal(
-                f"{source} has {'bad rows:' if self._faults else 'no rows.'}", *self._faults
-            )
+            raise Refusal(f"{source} has {'bad' if self._faults else 'no'} rows.", *self._faults)
         self.fingerprint = digest.hexdigest()[:16]
 
     def __iter__(self) -> Iterator[Call]:

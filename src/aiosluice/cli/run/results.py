@@ -11,7 +11,7 @@ import re
 import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ LINE_ID = re.compile(r"aiosluice-v(\d+)-(\w+)-(\d+)")
 TODO, SAVED, REFUSED, UNKNOWN = range(4)
 CODES = {REFUSED: "refused", UNKNOWN: "outcome_unknown"}
 MOST_NAMED = {REFUSED: 10, UNKNOWN: 1000}
-ELSEWHERE = "Choose another --output, or delete that file to start over."
+ELSEWHERE = "Choose another --output."
+START_OVER = "Choose another --output, or delete that one to start over."
 
 
 class Results:
@@ -46,9 +47,7 @@ class Results:
     @contextmanager
     def open(cls, path: Path, calls: Calls, key: str, resend_unknown: bool) -> Iterator["Results"]:
         path = path.resolve()
-        with ExitStack() as stack:
-            journal = stack.enter_context(_journal(path, calls.fingerprint))
-            self = stack.enter_context(closing(cls(path, journal, calls, key)))
+        with _journal(path, calls.fingerprint) as db, closing(cls(path, db, calls, key)) as self:
             self._read()
             self._recover()
             self._drop({REFUSED, UNKNOWN} if resend_unknown else {REFUSED})
@@ -61,9 +60,7 @@ class Results:
 
     def mark(self, row: int, sent: bool) -> None:
         """Record that an attempt is about to leave, or that it came to nothing."""
-        change = (
-            "INSERT OR IGNORE INTO sent VALUES (?)" if sent else "DELETE FROM sent WHERE row = ?"
-        )
+        change = "REPLACE INTO sent VALUES (?)" if sent else "DELETE FROM sent WHERE row = ?"
         self._journal.execute(change, (row,))
 
     def save(self, call: Call, state: int, response: Any = None, reason: str = "") -> int:
@@ -79,7 +76,11 @@ class Results:
         try:
             self._journal.execute("UPDATE run SET last = ?", (line,))
         finally:
-            self._append(line)
+            try:
+                self._append(line)
+            except OSError:
+                self._count(call.row, UNKNOWN, record | {"error": {"message": "not written"}})
+                raise
             self._count(call.row, state, record)
         return len(line)
 
@@ -159,9 +160,9 @@ class Results:
         try:
             with self.path.open("rb") as old, kept.open("wb") as new:
                 shutil.copymode(self.path, kept)
-                new.writelines(
-                    line for line in old if (p := self._parse(line)) and p[1] not in states
-                )
+                for line in old:
+                    if (parsed := self._parse(line)) and parsed[1] not in states:
+                        new.write(line)
                 new.flush()
                 os.fsync(new.fileno())
             kept.replace(self.path)
@@ -181,8 +182,11 @@ def _journal(output: Path, fingerprint: str) -> Iterator[sqlite3.Connection]:
     foreign = Refusal(f"{output} exists, and {path.name} does not show it to be ours.", ELSEWHERE)
     if output.exists() and (not output.is_file() or (output.stat().st_size and not path.exists())):
         raise foreign
+    if not os.access(output.parent, os.W_OK):
+        raise Refusal(f"The folder {output.parent} is missing or read-only.")
     with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as db:
         try:
+            db.execute("PRAGMA page_size = 1024")  # each row costs two pages
             db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; ROLLBACK")
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
@@ -204,9 +208,7 @@ def _journal(output: Path, fingerprint: str) -> Iterator[sqlite3.Connection]:
                 DROP TABLE IF EXISTS run;
                 CREATE TABLE run AS SELECT '{fingerprint}' AS fingerprint, x'' AS last; COMMIT""")
         if db.execute("SELECT fingerprint FROM run").fetchone() != (fingerprint,):
-            raise Refusal(
-                f"The input, prompt or model has changed since {output} began.", ELSEWHERE
-            )
+            raise Refusal(f"The input or prompt has changed since {output} began.", START_OVER)
         yield db
 
 
@@ -219,8 +221,6 @@ def _is_cut(body: Any) -> bool:
     match body:
         case {"choices": [*choices]}:
             return any(isinstance(c, dict) and c.get("finish_reason") == "length" for c in choices)
-        case {"stop_reason": "max_tokens"} | {
-            "incomplete_details": {"reason": "max_output_tokens"}
-        }:
-            return True
+        case {"incomplete_details": {"reason": reason}} | {"stop_reason": reason}:
+            return reason in ("max_output_tokens", "max_tokens")
     return False

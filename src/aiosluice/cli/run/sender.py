@@ -6,7 +6,8 @@ import shutil
 import signal
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from itertools import takewhile
 from typing import Any
@@ -24,7 +25,8 @@ from .results import REFUSED, SAVED, TODO, UNKNOWN, Results
 JSON = {"Content-Type": "application/json"}
 MAY_HAVE_RUN = (500, 502, 504)
 MOST_UNKNOWN = 100  # in a row; each may be billed for nothing
-JOURNAL_ROOM = 5_000_000  # bytes; the most that SQLite's log grows to
+PATIENCE = 5  # seconds to keep trying a server that has never answered
+SPARE = 2_000_000  # bytes; room for the journal's log to grow
 
 
 class _Stopped(Exception):
@@ -32,26 +34,23 @@ class _Stopped(Exception):
 
 
 class Sender:
-    def __init__(self, api: Session, results: Results, background: bool) -> None:
+    def __init__(self, api: Session, results: Results, events: Counter[str], background: bool):
+        self._api, self._results, self._events, self._background = api, results, events, background
         self.stopped: str | None = None  # why
-        self.flying: set[int] = set()  # rows on the wire, which a stop lets finish
+        self._flying: set[int] = set()  # rows on the wire, which a stop lets finish
         self._waiting: set[anyio.CancelScope] = set()  # the others, which it cancels
-        self._api = api
-        self._results = results
-        self._background = background
+        self._started = time.monotonic()
         self._everything = anyio.CancelScope()
         self._interrupted_at: float | None = None
         self._unknown_in_a_row = 0
 
     async def send_all(self, calls: Calls, concurrency: int) -> None:
         left = (call for call in calls if self._results.states[call.row] == TODO)
-        source: Iterator[Call] = takewhile(lambda _: not self.stopped, left)
-        loop = asyncio.get_running_loop()
+        source = takewhile(lambda _: not self.stopped, left)
+        soon = asyncio.get_running_loop().call_soon_threadsafe
         with ExitStack() as stack, self._everything:
             for number in (signal.SIGINT, signal.SIGTERM):  # The loop's own handlers are Unix only.
-                before = signal.signal(
-                    number, lambda *_: loop.call_soon_threadsafe(self._interrupt)
-                )
+                before = signal.signal(number, lambda *_: soon(self._interrupt))
                 stack.callback(signal.signal, number, before)
             async with bulk(self._send, source, concurrency=concurrency) as outcomes:
                 async for outcome in outcomes:
@@ -64,15 +63,16 @@ class Sender:
         if self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
             self._stop("interrupted.")
-            say(f"Saving the {len(self.flying):,} calls in flight. Ctrl-C again abandons them.")
+            say(f"Saving the {len(self._flying):,} calls in flight. Ctrl-C again abandons them.")
         # `timeout` and other launchers pass on a signal that we also get directly.
         elif time.monotonic() - self._interrupted_at > 0.1:
             self._everything.cancel()
 
     def _stop(self, why: str) -> None:
-        self.stopped = self.stopped or why
-        for scope in self._waiting:
-            scope.cancel()
+        if not self.stopped:
+            self.stopped = why
+            for scope in self._waiting:
+                scope.cancel()
 
     async def _send(self, call: Call) -> None:
         if self.stopped:
@@ -85,10 +85,13 @@ class Sender:
             self._results.mark(call.row, leaving)
             if leaving:
                 self._waiting.discard(scope)
-                self.flying.add(call.row)
+                self._flying.add(call.row)
             else:
-                self.flying.discard(call.row)
+                self._flying.discard(call.row)
                 self._waiting.add(scope)
+                never_reached = self._events["no reply"] == self._events["admitted"]
+                if never_reached and time.monotonic() - self._started > PATIENCE:
+                    self._stop("the server has not answered once. Check --base-url.")
                 if self.stopped:
                     scope.cancel()
 
@@ -98,27 +101,22 @@ class Sender:
                 await self._exchange(call, in_flight)
         finally:
             self._waiting.discard(scope)
-            self.flying.discard(call.row)
+            self._flying.discard(call.row)
 
     async def _exchange(self, call: Call, in_flight: Callable[[bool], None]) -> None:
+        body, headers = call.body, JSON if call.body else None
+        options = {"headers": headers, "background": self._background, "in_flight": in_flight}
         try:
-            async with self._api.request(
-                call.method,
-                call.url,
-                data=call.body,
-                headers=JSON if call.body else None,
-                background=self._background,
-                in_flight=in_flight,
-            ) as response:
-                body = await response.read()
+            async with self._api.request(call.method, call.url, data=body, **options) as response:
+                text = (await response.read()).decode(errors="replace")
         except (SluiceError, aiohttp.ClientError, TimeoutError) as error:
             self._failed(call, error)
         except BaseException:
-            if call.row in self.flying:
+            if call.row in self._flying:
                 self._save(call, UNKNOWN, None, "abandoned in flight")
             raise
         else:
-            self._answered(call, response, body.decode(errors="replace"))
+            self._answered(call, response, text)
 
     def _answered(self, call: Call, response: aiohttp.ClientResponse, text: str) -> None:
         status = response.status
@@ -134,12 +132,13 @@ class Sender:
         state, response = REFUSED, None
         if isinstance(error, RetriesExhausted | QuotaExhausted) and error.status:
             response = _response(error.status, error.request_id, error.body)
-        if not isinstance(error, SluiceError | aiohttp.ClientConnectorError):
-            state = UNKNOWN
-        elif not (
-            isinstance(error, NeverFits) or (isinstance(error, RetriesExhausted) and error.sent)
-        ):
-            self._stop(str(error))  # The next row would fare no better.
+        match error:
+            case NeverFits() | RetriesExhausted(sent=True):
+                pass
+            case SluiceError() | aiohttp.ClientConnectorError():
+                self._stop(str(error))  # The next row would fare no better.
+            case _:
+                state = UNKNOWN
         self._save(call, state, response, str(error) or "timed out")
 
     def _save(self, call: Call, state: int, response: Any, reason: str) -> None:
@@ -148,7 +147,7 @@ class Sender:
         if self._unknown_in_a_row == MOST_UNKNOWN:
             self._stop(f"{MOST_UNKNOWN} calls in a row got no usable answer.")
         # Stop while there is still room for the answers on their way.
-        if shutil.disk_usage(self._results.path).free < JOURNAL_ROOM + 2 * size * len(self.flying):
+        if shutil.disk_usage(self._results.path).free < SPARE + 2 * size * len(self._flying):
             self._stop(f"the disk that holds {self._results.path} is nearly full.")
 
 
