@@ -187,6 +187,8 @@ class Courier(Line):
                 while await self._work_comes():
                     await self._round(link)
                     await asyncio.sleep(0)  # the calls just granted may have more to send along
+                    if self._task and self._task.cancelling():  # the client swallowed it
+                        raise asyncio.CancelledError
             except asyncio.CancelledError:  # the loop is ending: hand in what is left
                 await asyncio.sleep(0)
                 await self._round(link)

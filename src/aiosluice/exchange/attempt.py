@@ -32,6 +32,7 @@ class Attempt(Permit):
 
     def reprice(self) -> None:
         self.taken = self.amounts = self._price.amounts()
+        self._price.offered()
 
     @property
     def allowance(self) -> Need:

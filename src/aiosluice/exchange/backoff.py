@@ -119,7 +119,9 @@ class Backoff:
                 limit = effective_limit(need.limit, need.assumed, state.announced)
                 others = state.used - attempt.amounts[need.unit] * trouble.waves
                 if others >= SLIGHT * limit:
-                    levels.append(((others + attempt.taken[need.unit] / 2) / limit, need, state.share))
+                    levels.append(
+                        ((others + attempt.taken[need.unit] / 2) / limit, need, state.share)
+                    )
             if levels:  # holding back the fullest limit holds back the rest in step
                 level, need, share = max(levels, key=lambda item: item[0])
                 trouble.least_share = trouble.least_share or STEEPEST * share

@@ -135,6 +135,7 @@ class Call(Generic[R]):
         gate, price, body = self.gate, self.price, None
         try:
             if price.fit:
+                price.offered()
                 body = json.dumps({**self._request.body, "max_tokens": price.ceiling}).encode()
             if self._in_flight:
                 self._in_flight(True)

@@ -38,7 +38,6 @@ class Price:
     generates = unbounded = streams = False
     estimate = ceiling = 0  # as last priced; the ceiling is that of one choice
     choices = 1
-    _asked_again = 0  # the least ceiling, after a cut
 
     def __init__(
         self,
@@ -109,12 +108,18 @@ class Price:
         text = known.estimate(prompt.guess) if known else prompt.guess
         self.estimate = ceil(text) + prompt.attachments * rules.attachment
         if self.fit:
-            room = max(1, int(min(rules.ceiling, (self._most - self._least()) / self.choices)))
-            self.ceiling = min(max(self.fit.ceiling() or room, self._asked_again), room)
+            taken = self.estimate if self.estimate < self._most else self._least()
+            room = max(1, min(rules.ceiling, (self._most - taken) / self.choices))
+            self.ceiling = int(min(self.fit.ceiling(id(self), self._most), room))
         amounts = rules.reserve(self.estimate, self.ceiling * self.choices)
         if amounts.get("tokens", 0) > self._most:  # `check` has found that it may yet fit
             amounts = {**amounts, "tokens": self._most}
         return self._with(self._base, amounts)
+
+    def offered(self) -> None:
+        """The last `amounts` are about to be granted, or have been."""
+        if self.fit:
+            self.fit.offered(id(self), self.estimate, self.ceiling)
 
     def _least(self) -> int:
         """The prompt's size at the most optimistic."""
@@ -202,10 +207,10 @@ class Price:
                 self.fit.answered(self.estimate, length)
             return False
         tokens = usage.total if usage else self.estimate + self.ceiling * self.choices
-        if (self.ceiling + 1) * self.choices + self._least() > self._most:
+        if (self.ceiling + 1) * self.choices + self.estimate > self._most:
             ceiling = self._rules.ceiling * self.choices
-            raise self._never_fits(self._least() + ceiling, self._least(), ceiling)
-        self._asked_again = self.fit.cut(id(self), tokens, self.ceiling)
+            raise self._never_fits(self.estimate + ceiling, self.estimate, ceiling)
+        self.fit.cut(id(self), tokens, self.ceiling)
         self._gate.lore.repeats += 1
         self._gate.lore.repeated_tokens += tokens
         return True

@@ -3,60 +3,87 @@
 from __future__ import annotations
 
 from collections import deque
-from math import ceil
+from math import ceil, inf
 
 RECENT = 256  # answers remembered
-WASTE = 0.01  # the share of tokens that we plan to pay twice
-ALARM = 0.03  # a share of repeated tokens above which no answer on record would be cut
-GROWTH = 4  # of the ceiling, when an answer is asked again
+FIRST = 4  # calls whose answers must all be in before any is trusted: the short come first
+WASTE = 0.015  # the share of tokens that a ceiling may have wasted on those answers
+ALARM = 0.035  # above this share of repeated tokens, it may have wasted none
+AT_RISK = 0.5  # of the limit: the most that flies on a tight ceiling, lest answers have grown
+BLIND, ROOMY = 8192, 2048  # ceilings for when we know nothing, and too little
 SMALLEST = 32
 
 
 class Fit:
-    """The lowest ceiling that would have wasted little on recent answers, with room to spare."""
+    """The lowest ceiling that would have wasted little on recent answers, with room to spare.
+
+    Calls are told apart by a number of the caller's choosing.
+    """
 
     def __init__(self) -> None:
         self._answers: deque[tuple[int, int]] = deque(maxlen=RECENT)  # length, prompt
-        self._unknown: dict[int, int] = {}  # calls being asked again, and their new ceilings
-        self._spent = self._wasted = 0.0
-        self._stale = 0
-        self._ceiling = 0
+        self._cut_at: dict[int, int] = {}  # of calls that are being asked again
+        self._flying: dict[int, float] = {}  # what each call would waste if a tight ceiling cut it
+        self._first: set[int] = set()  # those of the first calls that are still out
+        self._first_left = FIRST
+        self._spent = self._wasted = 0.0  # lately
+        self._stale = 0  # how much has happened since `_tight` was chosen
+        self._tight = self._longest = 0
 
-    def ceiling(self) -> int | None:
-        """None until there is anything to go by."""
+    def ceiling(self, call: int, limit: float) -> float:
+        """`limit` is that on tokens. Gives infinity for the vendor's default."""
+        cuts = self._cut_at
+        if cuts.get(call, 0) >= ROOMY:
+            return inf
         if not self._answers:
-            return None
+            return inf if self._wasted else BLIND
         if self._stale * 16 > len(self._answers):
-            self._ceiling, self._stale = self._choose(), 0
-        # One cut is the tail of the same answers. Several at once suggest that they have grown.
-        if len(self._unknown) > 2:
-            return max(self._ceiling, *self._unknown.values())
-        return self._ceiling
+            self._tight, self._stale = self._choose(), 0
+        tight, roomy = self._tight, max(ROOMY, 2 * self._longest)
+        if call in cuts and self._longest > 3 * cuts[call]:
+            return 2 * self._longest
+        # A few cuts are the tail of the same answers. Many at once suggest that they have grown.
+        unexplained = [at for at in cuts.values() if tight <= 2 * at]
+        if (
+            len(unexplained) > max(2, len(self._flying) / 12)
+            or max(unexplained, default=0) >= ROOMY
+        ):
+            return max(roomy, BLIND, 2 * max(unexplained))
+        at_risk = sum(self._flying.values()) - self._flying.get(call, 0)
+        if call in cuts or self._first or self._first_left or at_risk > AT_RISK * limit:
+            return max(roomy, 4 * cuts.get(call, 0))
+        return tight
 
     def _choose(self) -> int:
         answers = sorted(self._answers, reverse=True)
-        wary = self._wasted > ALARM * self._spent
-        allowed = 0 if wary else WASTE * sum(map(sum, answers))
-        chosen, prompts = answers[0][0], 0
+        allowed = 0 if self._wasted > ALARM * self._spent else WASTE * sum(map(sum, answers))
+        chosen = self._longest = answers[0][0]
+        prompts = 0
         for cut, (length, prompt) in enumerate(answers):
             if prompts + cut * length > allowed:
                 break
             chosen, prompts = length, prompts + prompt
-        # The first answers to come are the short ones, so a small sample needs a wide berth.
-        return max(SMALLEST, ceil(chosen * ((1.5 if wary else 1.15) + 24 / (len(answers) + 2))))
+        return max(SMALLEST, ceil(chosen * (1.15 + 14 / (len(answers) + 2))))
+
+    def offered(self, call: int, prompt: int, ceiling: int) -> None:
+        if self._first_left and call not in self._flying:
+            self._first_left -= 1
+            self._first.add(call)
+        self._flying[call] = prompt + ceiling if ceiling <= self._tight else 0
 
     def answered(self, prompt: int, length: int) -> None:
         self._answers.append((length, prompt))
         self._spent = self._spent * (1 - 1 / 1024) + prompt + length
         self._wasted *= 1 - 1 / 1024
-        self._stale += 1 if length <= self._ceiling else RECENT
+        self._stale += 1 if length <= self._tight else RECENT
 
-    def cut(self, call: int, tokens: int, ceiling: int) -> int:
-        """Note an answer cut at our ceiling, and give the ceiling for asking again."""
+    def cut(self, call: int, tokens: int, ceiling: int) -> None:
+        self._flying.pop(call, None)
+        self._cut_at[call] = ceiling
         self._wasted += tokens
         self._stale = RECENT
-        self._unknown[call] = GROWTH * ceiling
-        return GROWTH * ceiling
 
     def ended(self, call: int) -> None:
-        self._unknown.pop(call, None)
+        self._first.discard(call)
+        self._flying.pop(call, None)
+        self._cut_at.pop(call, None)

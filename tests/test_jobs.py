@@ -1,0 +1,273 @@
+import asyncio
+import random
+
+import pytest
+from support import about, call, hang_up, now, reply, serve, session, start, used, virtual
+
+from aiosluice import JobFailed, MemoryStore, SluiceError, WaitTooLong, providers
+from aiosluice.testing import Samsa
+
+pytestmark = virtual
+
+JOBS, POLL = "/v1/jobs", "/v1/jobs/{id}"
+SAMSA = providers.samsa()
+
+
+def samsa(**options):
+    return Samsa(duration=lambda spec: spec.get("seconds", 12), **options)
+
+
+def submit(api, seconds=12, **options):
+    return api.submit(JOBS, json={"seconds": seconds}, poll=POLL, **options)
+
+
+async def run(api, seconds=12):
+    return await (await submit(api, seconds)).result()
+
+
+def polls(server):
+    return [c for c in server.log if c.path.startswith(f"{JOBS}/")]
+
+
+@pytest.mark.parametrize(
+    ("length", "count", "share"),
+    [
+        (lambda draw: draw.lognormvariate(2.5, 0.2), 100, 0.8),
+        (lambda draw: draw.choice([5, 60]) * draw.uniform(0.9, 1.1), 100, 0.87),
+        (lambda draw: draw.uniform(590, 610), 15, 0.96),
+    ],
+    ids=["12 s", "mixed", "ten minutes"],
+)
+async def test_the_five_slots_are_kept_busy(length, count, share):
+    random.seed(1)
+    lengths = [length(random.Random(i)) for i in range(count)]
+    async with samsa(latency=(0.01, 0.08)) as server, session(SAMSA, server) as api:
+        documents = await asyncio.gather(*(run(api, seconds) for seconds in lengths))
+    assert [document["result"]["seconds"] for document in documents] == lengths
+    assert (server.statuses[429], server.peak_jobs) == (0, 5)
+    free = [0] * 5
+    for seconds in lengths:
+        free[free.index(min(free))] += seconds
+    assert max(free) / now() >= share
+    assert len(polls(server)) < 40 * count
+
+
+async def test_polls_leave_room_for_the_users_other_calls():
+    random.seed(1)
+    async with samsa() as server, session(SAMSA, server) as api:
+        jobs, waits = asyncio.gather(*(run(api) for _ in range(80))), []
+        while not jobs.done():
+            await asyncio.sleep(6)
+            began = now()
+            await call(api)
+            waits.append(now() - began)
+    assert (server.statuses[429], sorted(waits)[int(0.9 * len(waits))]) == (0, 0)
+
+
+async def test_polls_are_not_starved_by_the_users_other_calls():
+    async with samsa() as server, session(SAMSA, server) as api:
+        job = await submit(api)
+
+        async def flood():
+            while not job.done:
+                await call(api)
+
+        await asyncio.gather(*(flood() for _ in range(20)))
+    assert now() < 200
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_cancelled_waiters_never_lead_to_a_sixth_job(seed):
+    draw = random.Random(seed)
+    async with samsa(latency=(0.1, 0.6)) as server, session(SAMSA, server) as api:
+        tasks = [await start(run(api)) for _ in range(60)]
+        for task in tasks[::2]:
+            asyncio.get_running_loop().call_later(
+                draw.choice([draw.random(), draw.uniform(0, 120)]), task.cancel
+            )
+        assert {document["status"] for document in await asyncio.gather(*tasks[1::2])} == {
+            "completed"
+        }
+        await asyncio.sleep(60)
+        assert await used(api, "jobs") == 0
+    assert (server.statuses[429], server.peak_jobs) == (0, 5)
+
+
+async def test_a_submit_cancelled_on_the_wire_is_followed_and_one_in_line_is_never_sent():
+    async with samsa(jobs=1, latency=1) as server, session(providers.samsa(jobs=1), server) as api:
+        tasks = [await start(submit(api)) for _ in range(2)]
+        await asyncio.sleep(0.5)
+        [task.cancel() for task in tasks]
+        await asyncio.sleep(5)
+        assert await used(api, "jobs") == 1
+        await asyncio.sleep(30)
+        assert await used(api, "jobs") == 0
+    assert server.statuses[202] == 1
+
+
+async def test_a_failed_job_raises_with_its_document():
+    async with samsa() as server, session(SAMSA, server) as api:
+        job = await api.submit(JOBS, json={"fail": True}, poll=POLL)
+        with pytest.raises(JobFailed, match="job_1") as caught:
+            await job.result()
+        assert (caught.value.document["status"], await used(api, "jobs")) == ("failed", 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "held"),
+    [
+        (lambda _: reply(400), JobFailed, 0),
+        (lambda _: reply(502), JobFailed, 1),
+        (lambda _: reply(202, {"no": "id"}), JobFailed, 1),
+        (hang_up, Exception, 1),
+    ],
+)
+async def test_a_refused_submit_frees_its_slot_and_a_doubtful_one_holds_it(fault, error, held):
+    async with (
+        serve(lambda request, _: fault(request)) as server,
+        session(providers.samsa(lapse=100), server) as api,
+    ):
+        with pytest.raises(error):
+            await submit(api)
+        assert (len(server.seen), await used(api, "jobs")) == (1, held)
+        await asyncio.sleep(101)
+        assert await used(api, "jobs") == 0
+
+
+@pytest.mark.parametrize(
+    ("job_id", "path"), [("a/b?c#d é", "a%2Fb%3Fc%23d%20%C3%A9"), ("..", "%2E%2E"), (7, "7")]
+)
+async def test_fields_are_parameters_and_the_id_is_escaped(job_id, path):
+    states = ["QUEUED", "queued", "done"]
+    async with (
+        serve(lambda _, n: reply(200, {"job": {"ref": job_id, "state": states[n]}})) as server,
+        session(providers.samsa(id_field="job.ref", status_field="job.state"), server) as api,
+    ):
+        job = await submit(api, active="queued")
+        assert (job.id, (await job.result())["job"]["state"]) == (str(job_id), "done")
+    assert server.seen[1].path == f"{JOBS}/{path}"
+
+
+async def test_failed_polls_do_not_fail_the_job():
+    async with samsa() as server, session(SAMSA, server) as api:
+        job = await submit(api)
+        server.script(500, times=7)
+        server.script(200, "<html>")
+        server.script(401)
+        assert (await job.result())["status"] == "completed"
+
+
+@pytest.mark.parametrize(("status", "reason"), [(404, "vanished"), (None, "deadline")])
+async def test_a_job_that_vanishes_or_overruns_frees_its_slot(status, reason):
+    async with samsa() as server, session(SAMSA, server) as api:
+        job = await submit(api, 999, deadline=50)
+        server.script(status, times=bool(status))
+        with pytest.raises(JobFailed, match=reason):
+            await job.result()
+        assert (await used(api, "jobs"), now() <= 51) == (0, True)
+
+
+async def test_a_webhook_frees_the_slot_at_once_and_polls_slow_down():
+    async with samsa(jobs=1) as server, session(providers.samsa(jobs=1), server) as api:
+        job = await submit(api, 2)
+        waiting = await start(submit(api, 200))
+        await asyncio.sleep(2.5)
+        for _ in range(2):
+            await api.job_ended(job.id, {"status": "completed"})
+        assert (await job.result(), polls(server)) == ({"status": "completed"}, [])
+        await (await waiting).result()
+    assert [c.at for c in server.log[1:]] == [about(2.5 + 60 * i) for i in range(5)]
+
+
+async def test_a_webhook_without_a_document_is_followed_by_one_poll():
+    async with samsa() as server, session(SAMSA, server) as api:
+        job = await submit(api, 1)
+        await asyncio.sleep(1.5)
+        await api.job_ended(job.id)
+        assert await used(api, "jobs") == 0
+        assert ((await job.result())["status"], now(), len(polls(server))) == (
+            "completed",
+            about(1.5),
+            1,
+        )
+
+
+@pytest.mark.parametrize("same_session", [True, False])
+async def test_a_webhook_may_come_before_the_submits_reply(same_session):
+    store = MemoryStore()
+    async with (
+        samsa(latency=1) as server,
+        session(SAMSA, server, store=store) as api,
+        session(SAMSA, server, store=store) as other,
+    ):
+        pending = await start(submit(api, 0.1))
+        await asyncio.sleep(1.5)
+        await (api if same_session else other).job_ended("job_1")
+        job = await pending
+        assert await used(api, "jobs") == 0
+        assert ((await job.result())["status"], now() <= 5) == ("completed", True)
+
+
+async def test_someone_elses_jobs_pause_submits_only_and_use_no_attempts():
+    async with (
+        samsa() as server,
+        session(SAMSA, server, api_key="theirs") as them,
+        session(SAMSA, server) as api,
+    ):
+        for _ in range(4):
+            await submit(them, 100)
+        ours = await submit(api, 20)
+        more = asyncio.gather(*(run(api, 90) for _ in range(4)))
+        await asyncio.sleep(2)
+        assert await call(api, max_wait=0) == 200
+        await ours.result()
+        assert now() < 30
+        await more
+    assert 10 < server.statuses[429] < 30
+
+
+async def test_slots_outlive_their_session_and_attaching_counts_them_once(caplog):
+    store = MemoryStore()
+    async with samsa() as server:
+        async with session(SAMSA, server, store=store) as api:
+            jobs = [await submit(api) for _ in range(5)]
+        assert "job_5" in caplog.text
+        with pytest.raises(SluiceError, match="attach"):
+            await jobs[0].result()
+        async with session(SAMSA, server, store=store) as api:
+            job = await api.attach(jobs[0].id, poll=POLL)
+            assert (now(), await used(api, "jobs")) == (0, 5)
+            assert (await job.result())["id"] == job.id
+            assert await used(api, "jobs") == 4
+
+
+@pytest.mark.parametrize("max_wait", [None, 0])
+async def test_sessions_made_per_request_cannot_wedge_the_slots(max_wait):
+    store = MemoryStore()
+    async with samsa(latency=0.05) as server:
+        while server.statuses[202] < 16:
+            async with session(SAMSA, server, store=store) as api:
+                try:
+                    await submit(api, max_wait=max_wait)
+                except WaitTooLong:
+                    pass
+            await asyncio.sleep(1)
+            assert now() < 130
+    assert (server.statuses[429], server.peak_jobs) == (0, 5)
+
+
+async def test_a_slot_that_nobody_can_follow_lapses():
+    store, provider = MemoryStore(), providers.samsa(jobs=1, lapse=100)
+    async with serve(
+        lambda request, n: reply(202, {"id": n}) if request.method == "POST" else reply(403)
+    ) as server:
+        for _ in range(2):
+            async with session(provider, server, store=store) as api:
+                await submit(api)
+    assert now() == about(100, 1)
+
+
+async def test_a_followed_job_keeps_its_slot_beyond_the_lapse():
+    async with samsa(jobs=1) as server, session(providers.samsa(jobs=1, lapse=2), server) as api:
+        await asyncio.gather(run(api, 100), run(api, 1))
+    assert server.statuses[429] == 0
