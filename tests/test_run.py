@@ -367,6 +367,7 @@ def test_a_terminal_shows_rows_limits_and_time_left(job):
         shown += os.read(ours, 4096)
     os.close(ours)
     assert b"2 of 2 requests" in shown
+    assert b"\x1b[2KSaving the 0 calls" in shown  # on a cleared line of its own
 
 
 def test_elsewhere_progress_is_plain_lines(job, monkeypatch):

@@ -1,5 +1,6 @@
 """What `run` says. Users' and servers' text reaches the terminal only through `printable`."""
 
+import sys
 from contextlib import suppress
 
 import click
@@ -23,7 +24,7 @@ def printable(text: str, width: int = 500) -> str:
 def say(text: str) -> None:
     # Ctrl-C also ends the `tee` that we write to, and answers in flight must still be saved.
     with suppress(OSError):
-        click.echo(printable(text), err=True)
+        print(printable(text), file=sys.stderr)  # click.echo would write into the live display
 
 
 def duration(seconds: float) -> str:
