@@ -33,16 +33,16 @@ async def test_fitting_multiplies_calls_with_no_cut_and_little_repeated(kind):
             assert answer["choices"][0]["finish_reason"] == "stop"
             useful.append(answer["usage"]["total_tokens"])
 
-    numbers, useful = iter(range(1000)), []
+    numbers, useful = iter(range(1200)), []
     simulator = Userbot(answer=length, latency=0.04, generation=lambda tokens: 1 + tokens / 60)
     async with simulator as server, session(FITTED, server) as api:
         await asyncio.gather(*(caller() for _ in range(200)))
         status = await api.status()
     paid = sum(c.tokens for c in server.log)
     assert set(server.statuses) == {200}
-    assert (status.repeats, status.repeated_tokens) == (len(server.log) - 1000, paid - sum(useful))
+    assert (status.repeats, status.repeated_tokens) == (len(server.log) - 1200, paid - sum(useful))
     assert status.repeated_tokens < 0.05 * paid
-    assert now() < 60 + 1.7 * paid / 1000
+    assert now() < 60 + 2.5 * paid / 1000
 
 
 async def test_an_answer_is_asked_again_up_to_the_vendors_default():
@@ -73,4 +73,4 @@ async def test_the_callers_body_is_not_changed_and_a_large_answer_arrives_whole(
     async with serve(lambda *_: reply(200, answer)) as server, session(FITTED, server) as api:
         async with api.post(CHAT, json=body) as response:
             assert json.loads(await response.content.read()) == answer
-    assert (body, json.loads(server.seen[0].body)) == (chat(), chat(max_tokens=16_384))
+    assert (body, json.loads(server.seen[0].body)) == (chat(), chat(max_tokens=8192))

@@ -99,8 +99,49 @@ def test_budget_dialects(text, readings):
     assert read_budget(headers(text), OUR_CLOCK) == [Reading(*reading) for reading in readings]
 
 
-NAMES = ["Date", "Retry-After", "retry-after-ms", "RateLimit", "RateLimit-Policy", "X-RateLimit-Remaining", "X-RateLimit-Reset", "X-RateLimit-Limit"]
-PIECES = ['"a"', 'a', ';', ',', '=', 'r', 't', 'w', 'q', 'qu', 'limit', 'remaining', 'reset', '0', '-1', '7', '1.5', '99999999999999', '(', ')', '?1', '@1', ':YQ==:', '%', 'ms', 'h', 'é', 'Nov', '06:00:00', '+9999', '0001-01-01T00:00+23']
+NAMES = [
+    "Date",
+    "Retry-After",
+    "retry-after-ms",
+    "RateLimit",
+    "RateLimit-Policy",
+    "X-RateLimit-Remaining",
+    "X-RateLimit-Reset",
+    "X-RateLimit-Limit",
+]
+PIECES = [
+    '"a"',
+    "a",
+    ";",
+    ",",
+    "=",
+    "r",
+    "t",
+    "w",
+    "q",
+    "qu",
+    "limit",
+    "remaining",
+    "reset",
+    "0",
+    "-1",
+    "7",
+    "1.5",
+    "99999999999999",
+    "(",
+    ")",
+    "?1",
+    "@1",
+    ":YQ==:",
+    "%",
+    "ms",
+    "h",
+    "é",
+    "Nov",
+    "06:00:00",
+    "+9999",
+    "0001-01-01T00:00+23",
+]
 values = st.text(max_size=30) | st.lists(st.sampled_from([*PIECES, " ", DATE]), max_size=12).map(
     "".join
 )

@@ -1,5 +1,6 @@
 import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 from support import about, call, hang_up, now, reply, serve, session, start, used, virtual
@@ -247,10 +248,8 @@ async def test_sessions_made_per_request_cannot_wedge_the_slots(max_wait):
     async with samsa(latency=0.05) as server:
         while server.statuses[202] < 16:
             async with session(SAMSA, server, store=store) as api:
-                try:
+                with suppress(WaitTooLong):
                     await submit(api, max_wait=max_wait)
-                except WaitTooLong:
-                    pass
             await asyncio.sleep(1)
             assert now() < 130
     assert (server.statuses[429], server.peak_jobs) == (0, 5)

@@ -69,7 +69,7 @@ async def test_a_sessions_retries_and_usage(metrics):
     options = {"store": MemoryStore(), "on_event": metrics.hook}
     async with Userbot() as server, Session(providers.userbot(), server.url, **options) as api:
         server.script(429)
-        server.script(503)
+        server.script(503)  # which has no usage, so its reservation stands
 
         async def chat(model):
             async with api.post(CHAT, json={**BODY, "model": model}) as response:
@@ -80,7 +80,9 @@ async def test_a_sessions_retries_and_usage(metrics):
     assert metrics.total("events", kind="admitted") == len(server.log) == 5
     assert metrics.total("events", kind="throttled", status=429) == 1
     assert {p.attributes["status"] for p in metrics.points("events", kind="retried")} == {429, 503}
-    assert metrics.total("settled", unit="tokens", model="a") == used[0]
+    assert metrics.total("settled", unit="tokens", model="a") == pytest.approx(
+        used[0] + 520, abs=20
+    )
     assert metrics.total("settled", unit="tokens", model="b") == used[1] + used[2]
     assert metrics.total("reserved", unit="tokens") > 5 * 500
     assert metrics.points("events", kind="gave_up") == []

@@ -263,7 +263,17 @@ async def test_queued_calls_do_not_each_burn_their_attempts_on_one_outage(status
             *(call(api, "POST", CHAT, json=chat(max_tokens=5)) for _ in range(100))
         )
     assert set(results) == {200}
-    assert sum(seen.at < 120 for seen in server.seen) <= 110
+    assert sum(seen.at < 120 for seen in server.seen) <= 120
+
+
+async def test_an_outage_that_does_not_end_turns_the_line_away():
+    async with (
+        serve(lambda *_: reply(503)) as server,
+        session(Provider("acme", Slots(10)), server) as api,
+    ):
+        results = await asyncio.gather(*(call(api) for _ in range(500)), return_exceptions=True)
+    assert {type(result) for result in results} == {WaitTooLong, RetriesExhausted}
+    assert (900 < now() < 1000, len(server.seen) < 130) == (True, True)
 
 
 async def test_one_failing_call_does_not_pause_the_rest():

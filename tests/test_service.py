@@ -198,8 +198,8 @@ async def test_events_follow_a_call_and_cannot_break_it():
         server.script(402)
         with pytest.raises(QuotaExhausted):
             await ask(api, max_tokens=50)
-    kinds = "admitted throttled retried admitted settled admitted gave_up"
+    kinds = "admitted throttled settled retried admitted settled admitted settled gave_up"
     assert [event.kind for event in events] == kinds.split()
-    assert (events[1].status, events[3].seconds) == (429, about(1.15, 0.16))
-    assert (events[4].amounts, events[4].model) == ({"requests": 1, "tokens": 8}, "m")
+    assert (events[1].status, events[4].seconds) == (429, about(1.15, 0.16))
+    assert (events[5].amounts, events[5].model) == ({"requests": 1, "tokens": 8}, "m")
     assert KEY not in repr(events)

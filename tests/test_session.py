@@ -38,7 +38,8 @@ from aiosluice.testing import Userbot
 USAGE = {"prompt_tokens": 10, "completion_tokens": 32, "total_tokens": 42}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 EVENTS = (
-    b'data: {"choices":[{"delta":{"content":"\\"usage\\": {\\"total_tokens\\": 999}"}}],"usage":null}\r\n\r\n'
+    b'data: {"choices":[{"delta":{"content":"\\"usage\\": {\\"total_tokens\\": 999}"}}],'
+    b'"usage":null}\r\n\r\n'
     b'data: {"choices":[],"usage":' + json.dumps(USAGE).encode() + b"}\n\ndata: [DONE]\n\n"
 )
 

@@ -154,7 +154,8 @@ async def test_a_lost_reply_leaks_no_slot(redis_server):
             with suppress(ConnectionError), closing(sink):
                 while data := await source.read(65_536):
                     if b"verdicts" in data and sink is client_out and lose:
-                        return lose.pop()
+                        lose.clear()
+                        break
                     sink.write(data)
 
         await asyncio.gather(pipe(client_in, server_out), pipe(server_in, client_out))

@@ -338,11 +338,11 @@ async def test_a_fitted_ceiling_never_cuts_the_callers_answer(connect):
         providers.userbot(fit_max_tokens=True),
         Userbot(answer=lambda prompt: 900 if prompt.startswith("word") else 20),
     )
-    for _ in range(3):
+    for _ in range(6):
         await client.openai()
     reply = await client.openai(messages=LONG)
     assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("stop", 900)
-    assert (await client.transport.status()).repeats == len(server.log) - 4 > 0
+    assert (await client.transport.status()).repeats == len(server.log) - 7 > 0
     assert await client.used("tokens") == sum(call.tokens for call in server.log)
 
 

@@ -5,20 +5,24 @@ from __future__ import annotations
 import asyncio
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 import aiohttp
 from aiohttp import ClientHandlerType, ClientRequest, ClientResponse, ClientSession, payload
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.client import DEFAULT_TIMEOUT
 from multidict import CIMultiDict
 from yarl import URL
 
 from .exchange import Attempt, Failure
 from .exchange.call import IDEMPOTENT
+from .providers.base import parse_json
 from .providers.headers import Headers
 
+_JSON = CIMultiDict({aiohttp.hdrs.CONTENT_TYPE: "application/json"})
+_NO_TOTAL = aiohttp.ClientTimeout(total=None, sock_connect=DEFAULT_TIMEOUT.sock_connect)
 _PEEK_SECONDS = 5  # for the body of a refusal
 
 
@@ -26,12 +30,12 @@ class Body(payload.Payload):
     """A request's body, which aiohttp may send many times, but not close."""
 
     _autoclose = True
+    _encoding = _filename = None
     written: Callable[[], None] | None = None
 
     def __init__(self, value: bytes | payload.Payload) -> None:
-        if isinstance(value, bytes):
-            super().__init__(value, content_type="application/json")
-            self._size = len(value)
+        if isinstance(value, bytes):  # JSON, and all that the base class would set for it
+            self._value, self._size, self._headers = value, len(value), _JSON
         else:
             super().__init__(value, headers=value.headers)
             self._size = value.size
@@ -55,9 +59,14 @@ class Body(payload.Payload):
     def consumed(self) -> bool:
         return not isinstance(self._value, bytes) and self._value.consumed
 
-    async def in_memory(self) -> bytes:
-        held = isinstance(self._value, payload.BytesPayload | payload.BytesIOPayload)
-        return bytes(await self._value.as_bytes()) if held else b""
+    async def document(self, most: float) -> Any:
+        """The body parsed, if it is JSON of at most this many bytes, held in memory."""
+        if (
+            isinstance(self._value, payload.BytesPayload | payload.BytesIOPayload)
+            and (self._size or 0) <= most
+        ):
+            return parse_json(bytes(await self._value.as_bytes()))
+        return None
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         return str(self._value.decode(encoding, errors))
@@ -75,10 +84,11 @@ class Body(payload.Payload):
         if self.written:
             self.written()
 
+    async def close(self) -> None:
+        """Called by aiohttp after each send."""
+
     async def release(self) -> None:
-        self.written = None
-        if not isinstance(self._value, bytes):
-            await self._value.close()
+        await self._value.close()
 
     def __deepcopy__(self, memo: object) -> Body:  # mocking libraries record the arguments
         return self
@@ -95,59 +105,100 @@ class _Tap(deque[bytes]):
 
 
 class AiohttpWire:
+    """A request, which a redirect may change."""
+
     def __init__(
         self,
         http: ClientSession,
         method: str,
         url: URL,
-        headers: CIMultiDict[str],
         body: Body | None,
         options: dict[str, Any],
-        withheld: Sequence[str],
     ) -> None:
-        self._http, self._method, self._url, self._headers = http, method, url, headers
-        self._body, self._options = body, options
-        self._withheld = withheld  # headers that the client's defaults must not add
+        """`options` are aiohttp's. Those that must span all attempts and hops are taken out."""
+        self.http, self.method, self.url = http, method, url
+        self.body, self._options = body, options
+        self.headers: CIMultiDict[str] = CIMultiDict()
+        self.check, self._most_hops = http.raise_for_status, 10
+        if options:
+            self.headers.extend(options.pop("headers", None) or ())
+            if params := options.pop("params", None):
+                self.url = url.extend_query(params)
+            if (check := options.pop("raise_for_status", None)) is not None:
+                self.check = check
+            self._most_hops = options.pop("max_redirects", 10) or sys.maxsize
+            self._most_hops *= bool(options.pop("allow_redirects", True))
+        self.withheld: tuple[str, ...] = ()  # headers that not even the client's defaults may add
+        self.history: tuple[ClientResponse, ...] = ()
 
     @property
     def replayable(self) -> bool:
-        return not (self._body and self._body.consumed)
+        return not (self.body and self.body.consumed)
 
-    async def send(
-        self, attempt: Attempt, body: bytes | None
-    ) -> tuple[ClientResponse, int, Headers]:
-        data, options = self._body, self._options
+    def lift_default_timeout(self) -> None:
+        if self.http.timeout is DEFAULT_TIMEOUT:
+            self._options.setdefault("timeout", _NO_TOTAL)
+
+    def send(self, attempt: Attempt, body: bytes | None) -> Awaitable[ClientResponse]:
+        data, options = self.body, self._options
         if body:
             data = Body(body)
-            self._headers.popall("Content-Length", None)
+            self.headers.popall("Content-Length", None)
         if data:
             data.written = attempt.written
         theirs = options.get("middlewares")
-        theirs = self._http._middlewares if theirs is None else theirs
-        if theirs or self._withheld or self._method in IDEMPOTENT:  # one call may be several sends
+        theirs = self.http._middlewares if theirs is None else theirs
+        if theirs or self.withheld or self.method in IDEMPOTENT:  # one call may be several sends
 
-            async def count(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
+            def count(request: ClientRequest, send: ClientHandlerType) -> Awaitable[ClientResponse]:
                 attempt.leaving()
-                for name in self._withheld:
+                for name in self.withheld:
                     request.headers.popall(name, None)
-                return await handler(request)
+                return send(request)
 
             options = {**options, "middlewares": (*(theirs or ()), count)}
-        response = await self._http.request(
-            self._method,
-            self._url,
-            headers=self._headers,
+        return self.http.request(
+            self.method,
+            self.url,
+            headers=self.headers,
             data=data,
             allow_redirects=False,
             raise_for_status=False,
             **options,
         )
-        return response, response.status, response.headers
+
+    def head(self, response: ClientResponse) -> tuple[int, Headers]:
+        response._history = self.history
+        return response.status, response.headers
+
+    def follow(self, response: ClientResponse) -> bool:
+        """Turn to where a redirect points, by aiohttp's rules. False if it is the caller's."""
+        location, status = response.headers.get("Location"), response.status
+        if location is None or not self._most_hops:
+            return False
+        response.release()
+        self.history += (response,)
+        if len(self.history) >= self._most_hops:
+            raise aiohttp.TooManyRedirects(self.history[0].request_info, self.history)
+        try:
+            self.url = self.url.join(URL(location))
+        except ValueError as error:
+            raise aiohttp.InvalidUrlRedirectClientError(location) from error
+        if self.url.scheme not in ("http", "https") or not self.url.host:
+            raise aiohttp.NonHttpUrlRedirectClientError(location)
+        if (status == 303 and self.method != "HEAD") or (status < 303 and self.method == "POST"):
+            self.method, self.body = "GET", None
+            self.headers.popall("Content-Length", None)
+        elif not self.replayable:
+            raise aiohttp.ClientPayloadError(
+                "Cannot follow the redirect: the body is a stream that cannot be read twice"
+            )
+        return True
 
     async def peek(self, response: ClientResponse, whole: bool) -> bytes:
         content = response.content
         if not content.is_eof() and not content.exception():
-            limit: Any = self._options.get("timeout") or self._http.timeout
+            limit: Any = self._options.get("timeout") or self.http.timeout
             if whole:
                 content.set_read_chunk_size(sys.maxsize)
                 content._protocol.resume_reading()
@@ -182,7 +233,3 @@ class AiohttpWire:
             return "unsent"
         dropped = isinstance(error, aiohttp.ClientConnectionError)
         return "dropped" if dropped and not isinstance(error, TimeoutError) else None
-
-
-def set_history(response: ClientResponse, history: Sequence[ClientResponse]) -> None:
-    response._history = tuple(history)

@@ -26,10 +26,6 @@ UNSET = -1.0  # the default of a unit that must be given
 ALLOWANCE = "allowance"  # names the meter that holds a server's word on a session's requests
 
 
-class Routes(dict[Scope, Route]):
-    """A dict that the store can refer to weakly."""
-
-
 class Budget:
     """What limiters and sessions have in common.
 
@@ -81,7 +77,7 @@ class Budget:
         self.defaults = [self._default(unit, limits) for unit in self.units]
         self._tokens = self.units.get("tokens")
 
-        self.routes = Routes()
+        self.routes: dict[Scope, Route] = {}
         self.line: Line | None = None  # a shared store has one for each event loop instead
         if isinstance(store, MemoryStore):
             self.line = store.local.get(Line) or store.local.setdefault(
@@ -91,8 +87,8 @@ class Budget:
     @staticmethod
     def _default(unit: str, limits: Sequence[Limit]) -> float:
         rates = [limit for limit in limits if isinstance(limit, Rate) and limit.unit == unit]
-        unset = ONE if unit == "requests" else UNSET if rates else 0
-        return max((rate.default for rate in rates if rate.default is not None), default=unset)
+        unset = ONE if unit == "requests" else UNSET if rates else 0.0
+        return max((float(r.default) for r in rates if r.default is not None), default=unset)
 
     def line_for(self, loop: asyncio.AbstractEventLoop) -> Line:
         store = self.store
@@ -112,7 +108,7 @@ class Budget:
         amounts = [*base]
         if tokens is not None:
             if type(tokens) is int and tokens >= 0 and self._tokens:
-                amounts[self._tokens] = tokens
+                amounts[self._tokens] = tokens + 0.0  # sums of one type are faster
             else:
                 self._set(amounts, "tokens", tokens)
         if (
@@ -125,6 +121,14 @@ class Budget:
             for unit, amount in cost.items():
                 self._set(amounts, unit, amount)
         return amounts
+
+    def overlay(self, base: Sequence[float], amounts: Mapping[str, float]) -> list[float]:
+        """As `amounts`, for our own figures: unchecked, and left out if nothing counts them."""
+        result, units = [*base], self.units
+        for unit in amounts:
+            if unit in units:
+                result[units[unit]] = amounts[unit] + 0.0
+        return result
 
     def _set(self, amounts: list[float], unit: str, amount: float) -> None:
         if unit not in self.counted:
@@ -145,7 +149,7 @@ class Budget:
         key, model, account = (None if value is None else str(value) for value in scope)
         digest = key and hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:16]
         values = dict(zip(SCOPES, (digest, model, account), strict=True))
-        self.store.tend(self.routes, now)
+        self.store.tend(self, now)
         needs = [self._need(index, limit, values, now) for index, limit in enumerate(self.limits)]
         route = self.routes[scope] = Route(needs, now)
         return route
@@ -189,7 +193,7 @@ class Budget:
 
     def explain(self, need: Need, refusal: Refusal) -> str:
         if refusal.cause == "server":
-            return f"{self.name} is holding calls back on the server's word"
+            return f"{self.name} is held back: the server refused, failed or said to wait"
         return f"{self.name} is at its limit of {self._describe(need, refusal.limit)}"
 
     def _describe(self, need: Need, limit: float) -> str:

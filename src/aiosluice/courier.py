@@ -14,7 +14,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from .errors import StoreUnavailable
-from .line import WAITING, Line, Waiter
+from .line import Line, Waiter
 from .stores.protocol import (
     Change,
     Link,
@@ -245,7 +245,7 @@ class Courier(Line):
             self._take_back(changes, waiters, questions)
             if not isinstance(error, Exception):
                 raise
-            self._give_up(error, now)
+            self._store_down(error, now)
             await asyncio.sleep(RETRY)
         with self.lock:
             if outbox.leases:
@@ -289,7 +289,7 @@ class Courier(Line):
                 self.put_back(waiter)
             self._questions += [question for question in questions if not question.answer.done()]
 
-    def _give_up(self, cause: Exception, began: float) -> None:
+    def _store_down(self, cause: Exception, began: float) -> None:
         """Fail whoever has waited long enough for a store that is down."""
         now = self._loop.time()
         self._down_since = min(self._down_since, began)
@@ -303,11 +303,11 @@ class Courier(Line):
             return error
 
         with self.lock:
-            for waiter in [w for lane in self.lanes.values() for w in lane.waiters]:
+            for waiter in self.waiting():
                 deadline = max(waiter.since, self._down_since) + self.store.patience
                 if waiter.max_wait is not None:
                     deadline = min(deadline, waiter.since + waiter.max_wait)
-                if waiter.state == WAITING and (lasting or now >= deadline):
+                if lasting or now >= deadline:
                     self.fail(waiter, error())
         for question in self._questions:
             if (lasting or now >= question.deadline) and not question.answer.done():

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import ssl
 import sys
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 try:
@@ -21,10 +19,11 @@ from yarl import URL
 
 from .errors import RetriesExhausted, SluiceError
 from .events import Hook
-from .exchange import Attempt, Call, Failure, Gates
+from .exchange import Attempt, Call, Failure, Gates, Terms
 from .exchange.gate import origin_of
 from .pacing import Pace
 from .providers import Provider, Request, Retry
+from .providers.base import parse_json
 from .providers.headers import Headers
 from .status import Status
 from .stores import StoreLike
@@ -68,7 +67,7 @@ class Transport(httpx2.AsyncBaseTransport):
             max_queue=max_queue,
             on_event=on_event,
         )
-        self._account, self._max_wait, self._background = account, max_wait, background
+        self._terms = Terms(account, max_wait=max_wait, background=background)
         unqueued = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
         self._inner = transport or httpx2.AsyncHTTPTransport(limits=unqueued)
 
@@ -94,28 +93,24 @@ class Transport(httpx2.AsyncBaseTransport):
         return response
 
     def _call(self, request: httpx2.Request, headers: CIMultiDict[str]) -> Call[httpx2.Response]:
-        provider, url = self._gates.provider, URL(str(request.url), encoded=True)
-        origin, names = origin_of(url), (provider.auth.header, *_KEY_HEADERS)
+        provider, (url, origin) = self._gates.provider, _parse(str(request.url))
+        names = (provider.auth.header, *_KEY_HEADERS)
         # The client copies extensions, and all but one of these headers, to a redirect's request.
         if request.extensions.setdefault("aiosluice.origin", origin) != origin:
             for name in names:
                 request.headers.pop(name, None)
                 headers.popall(name, None)
-        signed = next((headers[name] for name in names if name in headers), None)
+        signed = headers.get(names[0]) or next((headers[n] for n in names if n in headers), None)
         key = signed and signed.removeprefix(provider.auth.prefix).removeprefix("Bearer ")
-        size, body = headers.get("content-length"), None
-        if isinstance(request.stream, httpx2.ByteStream) and (provider.tokens or provider.cost):
-            content = b"".join(request.stream)
-            with suppress(ValueError, RecursionError):
-                body = json.loads(content) if 0 < len(content) <= provider.max_body else None
+        length, body = headers.get("content-length"), None
+        size = int(length) if length else None
+        readable = (
+            size and size <= provider.max_body and isinstance(request.stream, httpx2.ByteStream)
+        )
+        if readable and (provider.tokens or provider.cost):
+            body = parse_json(b"".join(request.stream))  # type: ignore[arg-type]
         return Call(
-            self._gates[origin],
-            Request(request.method, url, body, int(size) if size else None),
-            headers,
-            key=key,
-            account=self._account,
-            max_wait=self._max_wait,
-            background=self._background,
+            self._gates[origin], Request(request.method, url, body, size), headers, key, self._terms
         )
 
     async def status(self) -> Status:
@@ -127,6 +122,12 @@ class Transport(httpx2.AsyncBaseTransport):
     async def aclose(self) -> None:
         await self._inner.aclose()
         await self._gates.flush()
+
+
+@lru_cache(256)
+def _parse(text: str) -> tuple[URL, str]:
+    url = URL(text, encoded=True)
+    return url, origin_of(url)
 
 
 def _headers(headers: httpx2.Headers) -> CIMultiDict[str]:
@@ -171,23 +172,24 @@ class _Download(httpx2.AsyncByteStream):
     def __init__(
         self, stream: httpx2.AsyncByteStream, source: AsyncIterable[bytes], attempt: Attempt
     ) -> None:
-        self._stream, self._source, self._attempt = stream, source, attempt
+        self._stream, self._chunks, self._attempt = stream, aiter(source), attempt
         self._loop, self._open = asyncio.get_running_loop(), True
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        chunks = aiter(self._source)
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
         try:
-            async for chunk in chunks:
-                if reader := self._attempt.reader:
-                    reader.feed(chunk)
-                yield chunk
+            chunk = await anext(self._chunks)
+        except StopAsyncIteration:
             self._finish(True)
+            raise
         except httpx2.RequestError as error:
             _last_error.set(error)  # or an SDK would begin again, with a fresh set of attempts
             raise
-        finally:
-            if isinstance(chunks, AsyncGenerator):
-                await chunks.aclose()
+        if reader := self._attempt.reader:
+            reader.feed(chunk)
+        return chunk
 
     def _finish(self, complete: bool) -> None:
         if self._open:
@@ -196,6 +198,8 @@ class _Download(httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         self._finish(False)
+        if aclose := getattr(self._chunks, "aclose", None):
+            await aclose()
         await self._stream.aclose()
 
     def __del__(self) -> None:
@@ -213,30 +217,27 @@ class _Wire:
 
     def __init__(self, inner: httpx2.AsyncBaseTransport, request: httpx2.Request) -> None:
         self._inner, self._request = inner, request
-        headers = request.headers
         # A form is rewound for each send, and has a length only if all its files can be.
         self.replayable = isinstance(request.stream, httpx2.ByteStream) or (
-            "content-length" in headers and type(request.stream).__name__ == "MultipartStream"
+            "content-length" in request.headers
+            and type(request.stream).__name__ == "MultipartStream"
         )
 
-    async def send(
-        self, attempt: Attempt, body: bytes | None
-    ) -> tuple[httpx2.Response, int, Headers]:
-        request, self.refusal, self._cut = self._request, None, None
-        headers, stream = request.headers.copy(), request.stream
-        assert isinstance(stream, httpx2.AsyncByteStream)
-        if body:  # the caller's request stays as it is, for a redirect to begin from
-            stream, headers["content-length"] = httpx2.ByteStream(body), str(len(body))
-        response = await self._inner.handle_async_request(
-            httpx2.Request(
-                request.method,
-                request.url,
-                headers=headers,
-                stream=_Upload(stream, attempt.written),
-                extensions=request.extensions,
-            )
-        )
-        return response, response.status_code, _headers(response.headers)
+    async def send(self, attempt: Attempt, body: bytes | None) -> httpx2.Response:
+        # A copy, so that the caller's request stays as it is for a redirect to begin from.
+        request = httpx2.Request.__new__(httpx2.Request)
+        vars(request).update(vars(self._request))
+        self.refusal = self._cut = None
+        if body:
+            request.stream, request.headers = httpx2.ByteStream(body), request.headers.copy()
+            request.headers["content-length"] = str(len(body))
+        assert isinstance(request.stream, httpx2.AsyncByteStream)
+        request.stream = _Upload(request.stream, attempt.written)
+        return await self._inner.handle_async_request(request)
+
+    def head(self, response: httpx2.Response) -> tuple[int, Headers]:
+        self._headers = _headers(response.headers)
+        return response.status_code, self._headers
 
     async def peek(self, response: httpx2.Response, whole: bool) -> bytes:
         if whole:
@@ -260,7 +261,7 @@ class _Wire:
         stream = response.stream
         assert isinstance(stream, httpx2.AsyncByteStream)
         source: AsyncIterable[bytes] = stream
-        if attempt.reader and "content-encoding" in response.headers:  # decode here, and only here
+        if attempt.reader and "content-encoding" in self._headers:  # decode here, and only here
             source = httpx2.Response(200, headers=response.headers, stream=stream).aiter_bytes()
             del response.headers["content-encoding"]
             response.headers.pop("content-length", None)

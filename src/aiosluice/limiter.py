@@ -13,7 +13,7 @@ from .errors import SluiceError
 from .events import Hook
 from .limits import Limit, check_number
 from .line import GRANTED, NEW, Line, Waiter
-from .pacing import Pace
+from .pacing import Pace, Pacer
 from .status import Status, report
 from .stores import MemoryStore, SharedStore, StoreLike, open_store
 from .stores.memory import clock
@@ -50,47 +50,49 @@ class Permit(Waiter):
         self.excess: Ticket | None = None  # what was settled above the reservation
 
     async def __aenter__(self) -> Self:
-        if self.state:
+        if self.state != NEW:
             raise RuntimeError("a permit serves one call: reserve another")
-        budget, loop, turn = self.budget, get_running_loop(), None
-        began = loop.time() if budget.hook else 0
+        budget, loop, turn, paced = self.budget, get_running_loop(), None, 0.0
         try:
-            if budget.pacer:
-                await self._pace()
+            if budget.pacer is not None:
+                paced = await self._pace(budget.pacer)
             line = self.line = budget.line or budget.line_for(loop)
-            with line.lock:
+            line.lock.acquire()  # `with` would cost a tenth of the whole call, here and below
+            try:
                 now = loop.time()
                 route = self.route = budget.routes.get(self.scope) or budget.route(self.scope, now)
                 self.holding = route.closing
                 take, queues = line.take, line.queues
                 if (
-                    not take
+                    take is None
                     or (queues and not queues.keys().isdisjoint(route.meters))
-                    or take(self, now)
+                    or take(self, now) is not None
                 ):
                     turn = line.join(self, loop, now)
                 else:
                     self.state = GRANTED
-            if turn:
+            finally:
+                line.lock.release()
+            if turn is not None:
                 await turn
         except BaseException as error:
-            if turn:
+            if turn is not None:
                 with line.lock:
                     line.leave(self, loop.time())
             if isinstance(error, SluiceError) and not budget.allowance:  # sessions tell their own
                 budget.emit("gave_up", self.scope[1], error=type(error).__name__)
             raise
-        if budget.hook:
-            budget.emit("admitted", self.scope[1], self.taken, seconds=loop.time() - began)
+        if budget.hook is not None:
+            budget.emit("admitted", self.scope[1], self.taken, seconds=paced + loop.time() - now)
         return self
 
-    async def _pace(self) -> None:
-        pacer, began = self.budget.pacer, clock()
-        assert pacer
+    async def _pace(self, pacer: Pacer) -> float:
+        began = clock()
         if not await pacer.wait(self.max_wait):
             raise self.budget.too_long("calls are being paced", pacer.interval, self.max_wait)
-        if self.max_wait:
-            self.max_wait = max(0, self.max_wait - (clock() - began))
+        waited = clock() - began
+        self.max_wait = self.max_wait and max(0, self.max_wait - waited)
+        return waited
 
     async def __aexit__(self, kind: object, error: object, trace: object) -> None:
         self.close()
@@ -99,10 +101,13 @@ class Permit(Waiter):
         if needs := self.holding:
             self.holding = ()
             line = self.line
-            with line.lock:
+            line.lock.acquire()
+            try:
                 line.ledger.release(self, needs)
                 if line.queues:
                     line.freed(needs, clock())
+            finally:
+                line.lock.release()
 
     def settle(
         self,
@@ -118,7 +123,7 @@ class Permit(Waiter):
         if self.state != GRANTED:
             raise RuntimeError("a permit can be settled only once it has been entered")
         base = self.amounts
-        if self.excess:
+        if self.excess is not None:
             base = [a + b for a, b in zip(base, self.excess.amounts, strict=True)]
         budget = self.budget
         used = budget.amounts(base, requests, tokens, cost)
@@ -128,8 +133,9 @@ class Permit(Waiter):
 
     def count_as(self, used: Sequence[float]) -> None:
         line = self.line
-        with line.lock:
-            if self.excess:
+        line.lock.acquire()
+        try:
+            if self.excess is not None:
                 line.ledger.lower(self.excess, [0] * len(used))
                 self.excess = None
             if line.ledger.lower(self, used):
@@ -139,6 +145,8 @@ class Permit(Waiter):
             self.amounts = used
             if line.queues:
                 line.freed(self.route.rates, clock())
+        finally:
+            line.lock.release()
 
     def charge(self, amounts: Sequence[float]) -> Ticket:
         """Count what has been spent already, whether or not it fits."""

@@ -276,6 +276,17 @@ class Line:
         if lane.waiters[0] is waiter:
             self._stir(lane)
 
+    def give_up(self, need: Need, wait: float, now: float) -> None:
+        """Pauses of a meter have gone on too long for the calls that set no `max_wait`."""
+        for waiter in self.waiting():
+            if waiter.max_wait is None and need.meter in waiter.lane.key:
+                why = f"{waiter.budget.name} has refused or failed every call for a long time"
+                self.fail(waiter, waiter.budget.too_long(why, wait, None))
+        self.serve(now)
+
+    def waiting(self) -> list[Waiter]:
+        return [w for lane in self.lanes.values() for w in lane.waiters if w.state == WAITING]
+
     def fail(self, waiter: Waiter, error: SluiceError) -> None:
         self._drop(waiter, GONE, error)
 

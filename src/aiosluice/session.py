@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import json as jsonlib
 import re
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from dataclasses import fields, replace
+from functools import lru_cache
 from typing import Any, Self
 
 import aiohttp
 from aiohttp import ClientResponse, ClientSession
-from aiohttp.client import DEFAULT_TIMEOUT
-from multidict import CIMultiDict
 from yarl import URL
 
-from .aiohttp_wire import AiohttpWire, Body, set_history
+from .aiohttp_wire import AiohttpWire, Body
 from .events import Hook
-from .exchange import Call, Gates, Price, Quote
+from .exchange import Call, Gates, Price, Quote, Terms
 from .exchange.gate import origin_of
 from .jobs import Follower, Job
 from .pacing import Pace
@@ -27,7 +26,7 @@ from .stores import StoreLike
 _ABSOLUTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _CREDENTIALS = ("Authorization", "Cookie", "Proxy-Authorization", "x-api-key", "api-key")
-_NO_TOTAL = aiohttp.ClientTimeout(total=None, sock_connect=DEFAULT_TIMEOUT.sock_connect)
+_TERMS = frozenset(term.name for term in fields(Terms))
 
 
 class _Secret(str):
@@ -63,8 +62,8 @@ class Pending(Coroutine[Any, Any, ClientResponse]):
         self._response = await self._coroutine
         return await self._response.__aenter__()
 
-    async def __aexit__(self, *error: Any) -> None:
-        await self._response.__aexit__(*error)
+    def __aexit__(self, *error: Any) -> Awaitable[None]:
+        return self._response.__aexit__(*error)
 
 
 class Session:
@@ -97,10 +96,7 @@ class Session:
         if http and http_options:
             raise TypeError(f"{', '.join(http_options)} cannot be given together with http=")
         self.provider, self._key, self._account = provider, _checked(api_key), account
-        self._prefix, self._query = (
-            str(base.with_query(None).with_fragment(None)).rstrip("/"),
-            base.query,
-        )
+        self._base, self._terms = base, Terms(account)
         self._gates = Gates(
             provider,
             store,
@@ -146,33 +142,33 @@ class Session:
         """Takes aiohttp's arguments, and also `max_wait`, `background`, `api_key`, `account`,
         `model`, `tokens`, `cost` and `in_flight`. A relative `url` is appended to `base_url`.
         """
-        return Pending(self._request(method.upper(), url, **options))
+        return Pending(self._request(method.upper(), url, options))
 
     def get(self, url: str | URL, **options: Any) -> Pending:
-        return Pending(self._request("GET", url, **options))
+        return Pending(self._request("GET", url, options))
 
     def post(self, url: str | URL, **options: Any) -> Pending:
-        return Pending(self._request("POST", url, **options))
+        return Pending(self._request("POST", url, options))
 
     def put(self, url: str | URL, **options: Any) -> Pending:
-        return Pending(self._request("PUT", url, **options))
+        return Pending(self._request("PUT", url, options))
 
     def patch(self, url: str | URL, **options: Any) -> Pending:
-        return Pending(self._request("PATCH", url, **options))
+        return Pending(self._request("PATCH", url, options))
 
     def delete(self, url: str | URL, **options: Any) -> Pending:
-        return Pending(self._request("DELETE", url, **options))
+        return Pending(self._request("DELETE", url, options))
 
     def options(self, url: str | URL, **options: Any) -> Pending:
-        return Pending(self._request("OPTIONS", url, **options))
+        return Pending(self._request("OPTIONS", url, options))
 
-    def head(self, url: str | URL, *, allow_redirects: bool = False, **options: Any) -> Pending:
-        return Pending(self._request("HEAD", url, allow_redirects=allow_redirects, **options))
+    def head(self, url: str | URL, **options: Any) -> Pending:
+        return Pending(self._request("HEAD", url, {"allow_redirects": False, **options}))
 
     def quote(self, method: str, url: str | URL, *, json: Any = None) -> Quote:
         """What a request would reserve, or `NeverFits`. Nothing is spent or sent."""
         size = 0 if json is None else len(jsonlib.dumps(json))
-        request = Request(method.upper(), self._resolve(url), json, size)
+        request = Request(method.upper(), _join(self._base, url)[0], json, size)
         return Price(self._gate, request, None, None, None).quote()
 
     async def status(self) -> Status:
@@ -210,147 +206,94 @@ class Session:
             self._http = ClientSession(**options)
         return self._http
 
-    def _resolve(self, url: str | URL) -> URL:
-        text = str(url)
-        if _ABSOLUTE.match(text):
-            return URL(url)
-        joined = URL(
-            f"{self._prefix}/{text.lstrip('/')}" if text else self._prefix,
-            encoded=isinstance(url, URL),
-        )
-        return joined.extend_query(self._query) if self._query else joined
-
     async def _request(
         self,
         method: str,
         target: str | URL,
-        *,
-        params: Any = None,
-        json: Any = None,
-        data: Any = None,
-        headers: Any = None,
-        allow_redirects: bool = True,
-        max_redirects: int = 10,
-        raise_for_status: bool | Callable[[ClientResponse], Awaitable[None]] | None = None,
-        api_key: str | None = None,
-        account: str | None = None,
-        model: str | None = None,
-        tokens: float | None = None,
-        cost: Mapping[str, float] | None = None,
-        max_wait: float | None = None,
-        background: bool = False,
-        in_flight: Callable[[bool], object] | None = None,
-        _prepare: Callable[[Call[ClientResponse]], None] | None = None,
-        **options: Any,
+        options: dict[str, Any],
+        prepare: Callable[[Call[ClientResponse]], None] | None = None,
     ) -> ClientResponse:
+        """What is left in `options` once we have taken ours goes to aiohttp."""
         http, provider = self._client(), self.provider
-        url = self._resolve(target).extend_query(params) if params else self._resolve(target)
-        headers = CIMultiDict(headers or ())
-        origin = origin_of(url)
-        key = self._sign(headers, _checked(api_key), http) if origin == self._origin else None
-        body = whole = Body.of(http, json, data)
-        history: list[ClientResponse] = []
-        withheld: tuple[str, ...] = ()
+        json, data = options.pop("json", None), options.pop("data", None)
+        url, origin = _join(self._base, target)
+        terms, key = self._terms, None
+        if options:
+            terms, key = _take_terms(terms, options), _checked(options.pop("api_key", None))
+        body = Body.of(http, json, data)
         try:
-            if (
-                body
-                and json is None
-                and (provider.tokens or provider.cost)
-                and (body.size or 0) <= provider.max_body
-            ):
-                with suppress(ValueError, RecursionError):
-                    json = jsonlib.loads(await body.in_memory())
+            wire = AiohttpWire(http, method, url, body, options)
+            key = self._sign(wire, origin, key)
+            if body and data is not None and (provider.tokens or provider.cost):
+                json = await body.document(provider.max_body)
             while True:  # each redirect hop passes the gate, so we follow them and not aiohttp
-                if origin != self._origin and (history or provider.auth.header not in headers):
-                    key, withheld = (
-                        None,
-                        (*_CREDENTIALS, provider.auth.header)
-                        if history
-                        else (provider.auth.header,),
-                    )
+                request = Request(wire.method, wire.url, json, wire.body.size if wire.body else 0)
                 call: Call[ClientResponse] = Call(
-                    self._gates[origin],
-                    Request(method, url, json, body.size if body else 0),
-                    headers,
-                    key=key,
-                    account=self._account if account is None else account,
-                    model=model,
-                    tokens=tokens,
-                    cost=cost,
-                    max_wait=max_wait,
-                    background=background,
-                    in_flight=in_flight,
+                    self._gates[origin], request, wire.headers, key, terms
                 )
-                call.sent = bool(history)
-                if _prepare:
-                    _prepare(call)
-                if (
-                    call.price.generates
-                    and "timeout" not in options
-                    and http.timeout is DEFAULT_TIMEOUT
-                ):
-                    options["timeout"] = _NO_TOTAL
-                response = await call.run(
-                    AiohttpWire(http, method, url, headers, body, options, withheld)
-                )
-                status = response.status
-                if (
-                    status not in _REDIRECTS
-                    or not allow_redirects
-                    or "Location" not in response.headers
-                ):
+                call.sent = bool(wire.history)
+                if prepare:
+                    prepare(call)
+                if call.price.generates:
+                    wire.lift_default_timeout()
+                response = await call.run(wire)
+                if response.status not in _REDIRECTS or not wire.follow(response):
                     break
-                history.append(response)
-                response.release()
-                url = _follow(url, history, max_redirects)
-                origin, max_wait = origin_of(url), call.max_wait
-                if (status == 303 and method != "HEAD") or (status < 303 and method == "POST"):
-                    method, body, json, tokens, cost = "GET", None, None, None, None
-                    headers.popall("Content-Length", None)
-                elif body and body.consumed:
-                    raise aiohttp.ClientPayloadError(
-                        "Cannot follow the redirect: the body is a stream that cannot be read twice"
-                    )
+                origin, terms = origin_of(wire.url), replace(terms, max_wait=call.max_wait)
+                if origin != self._origin:
+                    key, wire.withheld = None, (*_CREDENTIALS, provider.auth.header)
+                if wire.method != method:
+                    json, terms = None, replace(terms, tokens=None, cost=None)
         finally:
-            if whole:
-                await whole.release()
-        if history:
-            set_history(response, history)
-        check = http.raise_for_status if raise_for_status is None else raise_for_status
-        if callable(check):
-            await check(response)
-        elif check:
+            if body:
+                body.written = None
+                if data is not None:
+                    await body.release()
+        if callable(wire.check):
+            await wire.check(response)
+        elif wire.check:
             response.raise_for_status()
         return response
 
-    def _sign(self, headers: CIMultiDict[str], key: str | None, http: ClientSession) -> str | None:
+    def _sign(self, wire: AiohttpWire, origin: str, key: str | None) -> str | None:
         """Add the key, unless the caller's headers hold one. Returns the key that is sent."""
-        auth = self.provider.auth
+        auth, headers = self.provider.auth, wire.headers
         if key is None and auth.header in headers:
-            key = headers[auth.header].removeprefix(auth.prefix)
-            headers[auth.header] = _Secret(headers[auth.header])
+            signature = headers[auth.header]
+        elif origin != self._origin:
+            wire.withheld = (auth.header,)
+            return None
         elif key := key or self._key:
             headers[auth.header] = _Secret(auth.prefix + key)
-        elif auth.header in http.headers:
-            key = http.headers[auth.header].removeprefix(auth.prefix)
-            headers[auth.header] = _Secret(http.headers[auth.header])
-        return key
+            return key
+        elif not (signature := wire.http.headers.get(auth.header, "")):
+            return None
+        headers[auth.header] = _Secret(signature)
+        return signature.removeprefix(auth.prefix)
+
+
+@lru_cache(256)
+def _join(base: URL, target: str | URL) -> tuple[URL, str]:
+    """A request's URL and its origin. A relative one is appended to the base's path."""
+    text = str(target)
+    if _ABSOLUTE.match(text):
+        url = URL(target)
+    else:
+        prefix = str(base.with_query(None).with_fragment(None)).rstrip("/")
+        url = URL(
+            f"{prefix}/{text.lstrip('/')}" if text else prefix, encoded=isinstance(target, URL)
+        )
+        url = url.extend_query(base.query) if base.query else url
+    return url, origin_of(url)
+
+
+def _take_terms(terms: Terms, options: dict[str, Any]) -> Terms:
+    given = {name: options.pop(name) for name in _TERMS.intersection(options)}
+    given = {name: value for name, value in given.items() if value is not None}
+    return Terms(**{"account": terms.account, **given}) if given else terms
 
 
 def _checked(key: str | None) -> str | None:
     if key is not None and not (isinstance(key, str) and key.isascii() and key.isprintable()):
         raise ValueError("api_key must be printable ASCII text: does it end in a line break?")
     return key
-
-
-def _follow(url: URL, history: list[ClientResponse], most: int) -> URL:
-    if most and len(history) >= most:
-        raise aiohttp.TooManyRedirects(history[0].request_info, tuple(history))
-    location = history[-1].headers["Location"]
-    try:
-        url = url.join(URL(location))
-    except ValueError as error:
-        raise aiohttp.InvalidUrlRedirectClientError(location) from error
-    if url.scheme not in ("http", "https") or not url.host:
-        raise aiohttp.NonHttpUrlRedirectClientError(location)
-    return url

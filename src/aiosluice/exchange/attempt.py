@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import inf
 
 from ..limiter import Permit
+from ..line import GRANTED
 from ..providers import Reading
 from ..providers.usage import UsageReader
 from ..stores.memory import clock
@@ -19,15 +20,15 @@ UNKNOWN_RESET = 60.0  # assumed where a server says what remains, but not until 
 class Attempt(Permit):
     """Its windows begin when the server has surely seen it; its slots end with the reply's body."""
 
-    __slots__ = ("_gate", "_heard", "_price", "_stamped", "reader", "sends")
+    __slots__ = ("_gate", "_heard", "_over", "_price", "_stamped", "reader", "sends", "wave")
 
     def __init__(
         self, gate: Gate, price: Price, scope: Scope, max_wait: float | None, headroom: float | None
     ) -> None:
-        super().__init__(gate.budget, price.amounts(), scope, max_wait, headroom)
+        Permit.__init__(self, gate.budget, price.amounts(), scope, max_wait, headroom)
         self._gate, self._price = gate, price
-        self._stamped = self._heard = False
-        self.sends = 0
+        self._stamped = self._heard = self._over = False
+        self.sends = self.wave = 0
         self.reader: UsageReader | None = None
 
     def reprice(self) -> None:
@@ -46,20 +47,21 @@ class Attempt(Permit):
 
     def written(self) -> None:
         """The request's last byte has left. A generation's reply comes too late to wait for."""
-        rules = self._gate.provider.tokens
-        if self._price.generates and rules and not rules.restamp:
-            with self.line.lock:
-                self._stamp(margin=True)
+        if self._price.generates and not self._gate.restamps:
+            self._stamp(True)
 
-    def _stamp(self, *, margin: bool) -> None:
+    def _stamp(self, margin: bool) -> None:
         if not self._stamped:
             self._stamped = True
-            self.line.ledger.stamp(self, clock(), margin)
+            with self.line.lock:
+                self.line.ledger.stamp(self, clock(), margin)
 
     def news(
         self, readings: Sequence[Reading], status: int, retry_in: float | None
     ) -> list[tuple[Need, Change]]:
         """What a reply changes. A reading tightens the window that it describes, if we have it."""
+        if not readings and not self.mark:
+            return []
         heard: dict[Need, Change] = {}
         for reading in readings:
             window = reading.window or self._gate.provider.window
@@ -78,17 +80,18 @@ class Attempt(Permit):
 
     def heard(self, changes: Sequence[tuple[Need, Change]], *, replied: bool = True) -> None:
         """The reply's headers came, or never will. Nobody is woken until all of it is applied."""
-        line, now, rules = self.line, clock(), self._gate.provider.tokens
+        line = self.line
         with line.lock:
-            if not (rules and rules.restamp):
-                self._stamp(margin=not replied)
+            if not self._stamped and not self._gate.restamps:
+                self._stamp(not replied)
+            allowance = self.route.needs[-1:]
             if not self._heard:
                 self._heard, self.holding = True, self.holding[:-1]
-                line.ledger.release(self, (self.allowance,))
+                line.ledger.release(self, allowance)
             for need, change in changes:
-                line.ledger.apply(need, change, now)
+                line.ledger.apply(need, change, clock())
             if line.queues:
-                line.freed(self.route.needs if changes else (self.allowance,), now)
+                line.freed(self.route.needs if changes else allowance, clock())
 
     def read_usage(self) -> None:
         if self._gate.provider.tokens and (self._price.prompt or any(self.taken[1:])):
@@ -96,6 +99,9 @@ class Attempt(Permit):
 
     def finish(self, complete: bool = False, charged: Sequence[float] | None = None) -> None:
         """The reply's body has ended, or was cut. Without usage the reservation stands."""
+        if self._over:
+            return
+        self._over = True
         if not self._heard:
             self.heard(self.news((), 0, None), replied=False)
         if reader := self.reader:
@@ -103,7 +109,6 @@ class Attempt(Permit):
             usage, certain = reader.result(complete)
             if usage:
                 charged = self._price.final(self.amounts, usage, certain)
-                self.budget.emit("settled", self.scope[1], charged)
             elif complete and self._price.streams:
                 self._gate.lore.warn_once(
                     "A stream from %s ended without usage, so its whole reservation stands. "
@@ -113,9 +118,10 @@ class Attempt(Permit):
         if charged is not None:
             self.count_as(charged)
         if not self._stamped:
-            with self.line.lock:
-                self._stamp(margin=False)
+            self._stamp(False)
         self.close()
+        if self.budget.hook and self.state == GRANTED:
+            self.budget.emit("settled", self.scope[1], self.taken if charged is None else charged)
 
     def abandon(self) -> None:
         self._heard = True

@@ -10,6 +10,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from ..errors import StoreUnavailable
+from ..line import LONGEST_PAUSE
 from ..providers import Reading, Verdict
 from ..providers.headers import Headers, retry_after
 from ..stores.memory import clock
@@ -43,18 +44,19 @@ class Setback(NamedTuple):
 
 
 class Backoff:
-    """Made as an attempt leaves, since a reply to an attempt older than a pause is no news."""
-
-    __slots__ = ("_gate", "_scope", "_wave", "attempt")
+    """One attempt's part in the trouble of its scope."""
 
     def __init__(self, gate: Gate, attempt: Attempt) -> None:
         self._gate, self.attempt, self._scope = gate, attempt, attempt.allowance.name
-        trouble = gate.lore.troubles.get(self._scope)
-        self._wave = trouble.waves if trouble else 0
+
+    def leaving(self) -> None:
+        """Note the pauses so far: the reply to an attempt older than a pause is no news."""
+        if trouble := self._gate.lore.troubles.get(self._scope):
+            self.attempt.wave = trouble.waves
 
     def succeeded(self) -> None:
         troubles = self._gate.lore.troubles
-        if (trouble := troubles.get(self._scope)) and trouble.waves == self._wave:
+        if (trouble := troubles.get(self._scope)) and trouble.waves == self.attempt.wave:
             troubles.pop(self._scope, None)
 
     def counts(self, setback: Setback) -> bool:
@@ -67,7 +69,7 @@ class Backoff:
     def failed(self, setback: Setback, call: int, failures: int) -> tuple[float, bool]:
         """Tell the budget. Gives the wait, and whether everyone shares it."""
         attempt, retry, ordered = self.attempt, self._gate.retry, setback.ordered_wait()
-        paused = None
+        paused, overdue = None, False
         if setback.verdict == "crowded":
             slots = [need for need in attempt.route.needs[:-1] if not need.per]
             paused = next((need for need in slots if attempt.taken[need.unit]), None)
@@ -78,9 +80,12 @@ class Backoff:
                 or ordered is not None
                 or len(trouble.calls) >= OUTAGE
             ):
-                if trouble.waves <= self._wave:
+                if trouble.waves <= self.attempt.wave:
                     trouble.waves, trouble.least_share = trouble.waves + 1, 0
                 paused, failures = attempt.allowance, trouble.waves
+                if setback.verdict != "throttled":  # looking costs a server that is down nothing
+                    failures = min(failures, max(1, retry.attempts - 1))
+                overdue = clock() - trouble.began > LONGEST_PAUSE
         wait = retry.delay(failures, random.random())
         if ordered is not None:  # the server's figure, lengthened if it has proved too short
             wait = min(ordered * failures, max(ordered, wait))
@@ -93,6 +98,9 @@ class Backoff:
         attempt.heard(
             [*changes, (paused, Pause(wait))] if paused else changes, replied=bool(setback.status)
         )
+        if overdue:
+            with attempt.line.lock:
+                attempt.line.give_up(attempt.allowance, wait, clock())
         return wait, paused is not None
 
     def _trouble(self, call: int) -> Trouble:
@@ -100,7 +108,7 @@ class Backoff:
         trouble = troubles.get(self._scope)
         if trouble is None or now > trouble.until:
             troubles.pop(self._scope, None)
-            trouble = troubles.add(self._scope, Trouble())
+            trouble = troubles.add(self._scope, Trouble(now))
         if len(trouble.calls) < OUTAGE:
             trouble.calls.add(call)
         trouble.until = now + 120

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from math import inf
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
@@ -14,6 +15,7 @@ from ..errors import NeverFits, QuotaExhausted, RetriesExhausted, SluiceError, S
 from ..limits import check_number, figure
 from ..line import LONGEST_PAUSE, next_place
 from ..providers import Reply, Request, Verdict
+from ..providers.base import parse_json
 from ..providers.headers import Headers, request_id
 from ..stores.memory import clock
 from .attempt import Attempt
@@ -36,8 +38,10 @@ class Wire(Protocol[R]):
     @property
     def replayable(self) -> bool: ...
 
-    async def send(self, attempt: Attempt, body: bytes | None) -> tuple[R, int, Headers]:
-        """Send once, with `body` in place of the caller's if given. Returns at the headers."""
+    def send(self, attempt: Attempt, body: bytes | None) -> Awaitable[R]:
+        """Send once, with `body` in place of the caller's if given. Done at the headers."""
+
+    def head(self, response: R) -> tuple[int, Headers]: ...
 
     async def peek(self, response: R, whole: bool) -> bytes:
         """The body, or unless `whole` enough of it, leaving it for the caller to read."""
@@ -51,35 +55,36 @@ class Wire(Protocol[R]):
         """None for an error that is not the network's, such as the caller's own timeout."""
 
 
-class Call(Generic[R]):
-    sent = False
-    _acted = False  # some attempt may have taken effect
-    last_chance = False  # nobody waits for the outcome any more, so do not try again
-    keep_slots: Callable[[Attempt], None] | None = None  # told of an attempt that may have acted
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What the caller says about a call, beyond the request itself."""
 
+    account: str | None = None
+    model: str | None = None
+    tokens: float | None = None
+    cost: Mapping[str, float] | None = None
+    max_wait: float | None = None
+    background: bool = False
+    in_flight: Callable[[bool], object] | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_wait is not None:
+            check_number("max_wait", self.max_wait, endless=True)
+
+
+class Call(Generic[R]):
     def __init__(
-        self,
-        gate: Gate,
-        request: Request,
-        headers: Headers,
-        *,
-        key: str | None,
-        account: str | None,
-        model: str | None = None,
-        tokens: float | None = None,
-        cost: Mapping[str, float] | None = None,
-        max_wait: float | None = None,
-        background: bool = False,
-        in_flight: Callable[[bool], object] | None = None,
+        self, gate: Gate, request: Request, headers: Headers, key: str | None, terms: Terms
     ) -> None:
-        if max_wait is not None:
-            check_number("max_wait", max_wait, endless=True)
         self.gate, self._request, self._headers = gate, request, headers
-        self.price = Price(gate, request, model, tokens, cost)
-        self._scope = key, self.price.model, account
-        self.max_wait, self._in_flight = max_wait, in_flight
-        self.headroom = gate.budget.headroom if background else None
+        self.price = Price(gate, request, terms.model, terms.tokens, terms.cost)
+        self._scope = key, self.price.model, terms.account
+        self.max_wait, self._in_flight = terms.max_wait, terms.in_flight
+        self.headroom = gate.budget.headroom if terms.background else None
         self._order = self._attempts = self._failures = 0
+        self.sent = self._acted = False  # some attempt has left; some may have taken effect
+        self.last_chance = False  # nobody waits for the outcome any more, so do not try again
+        self.keep_slots: Callable[[Attempt], None] | None = None  # if the call may have acted
 
     async def run(self, wire: Wire[R]) -> R:
         gate, price = self.gate, self.price
@@ -114,7 +119,7 @@ class Call(Generic[R]):
                     figure(price.ceiling),
                     figure(self.gate.most_tokens // price.ceiling),
                 )
-            attempt.order, began = self._order, clock()
+            attempt.order, began = self._order, clock() if self.max_wait else 0
             try:
                 await attempt.__aenter__()
             except NeverFits as error:
@@ -124,7 +129,8 @@ class Call(Generic[R]):
                 self._order = attempt.order or next_place()
                 return attempt
             finally:
-                self._spend(clock() - began)
+                if self.max_wait:
+                    self._spend(clock() - began)
 
     def _spend(self, seconds: float) -> None:
         if self.max_wait:
@@ -142,9 +148,10 @@ class Call(Generic[R]):
         except BaseException:
             attempt.abandon()
             raise
-        backoff = Backoff(gate, attempt)
+        if gate.lore.troubles:
+            Backoff(gate, attempt).leaving()
         try:
-            response, status, headers = await wire.send(attempt, body)
+            response = await wire.send(attempt, body)
         except BaseException as error:
             failure = wire.failure(error)
             if failure == "hopeless":
@@ -153,13 +160,13 @@ class Call(Generic[R]):
             self.sent |= failure != "unsent"
             self._acted |= failure != "unsent"
             verdict: Verdict = "unavailable" if failure == "unsent" else "failed"
-            if failure and await self._again(wire, backoff, Setback(verdict, cause=error)):
+            if failure and await self._again(wire, attempt, Setback(verdict, cause=error)):
                 return None
             self._keep(attempt)
             raise
         self.sent = True
         try:
-            if await self._read(wire, backoff, response, status, headers):
+            if await self._read(wire, attempt, response):
                 wire.watch(response, attempt)
                 return response
         except BaseException:
@@ -168,11 +175,10 @@ class Call(Generic[R]):
         wire.discard(response)
         return None
 
-    async def _read(
-        self, wire: Wire[R], backoff: Backoff, response: R, status: int, headers: Headers
-    ) -> bool:
+    async def _read(self, wire: Wire[R], attempt: Attempt, response: R) -> bool:
         """True if the response is the caller's."""
-        provider, attempt = self.gate.provider, backoff.attempt
+        provider = self.gate.provider
+        status, headers = wire.head(response)
         readings = provider.readings(headers, time.time())
         if status >= 400:
             body = await wire.peek(response, False)
@@ -180,10 +186,12 @@ class Call(Generic[R]):
             if verdict != "answer":
                 self._acted |= verdict == "failed"
                 setback = Setback(verdict, status, headers, body, readings)
-                return not await self._again(wire, backoff, setback, response)
+                return not await self._again(wire, attempt, setback, response)
         self._acted |= status < 307 or status >= 500
-        self._keep(attempt)
-        backoff.succeeded()
+        if self.keep_slots:
+            self._keep(attempt)
+        if self.gate.lore.troubles:
+            Backoff(self.gate, attempt).succeeded()
         attempt.heard(attempt.news(readings, status, None))
         if status < 300:
             attempt.read_usage()
@@ -196,10 +204,10 @@ class Call(Generic[R]):
         return True
 
     async def _again(
-        self, wire: Wire[R], backoff: Backoff, setback: Setback, response: R | None = None
+        self, wire: Wire[R], attempt: Attempt, setback: Setback, response: R | None = None
     ) -> bool:
         """Wait as the setback demands, or raise. False if the request must not be sent again."""
-        gate, attempt, verdict = self.gate, backoff.attempt, setback.verdict
+        gate, verdict, backoff = self.gate, setback.verdict, Backoff(self.gate, attempt)
         if verdict in ("spent", "oversized"):
             attempt.heard(attempt.news(setback.readings, 0, None))
             attempt.finish(charged=self.price.refused(attempt.amounts))
@@ -301,7 +309,4 @@ class Call(Generic[R]):
 
 
 def _document(body: bytes) -> Mapping[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(document := json.loads(body), dict):
-            return document
-    return {}
+    return document if isinstance(document := parse_json(body), dict) else {}

@@ -41,6 +41,7 @@ class Recent(dict[K, V]):
 class Trouble:
     """An unbroken run of failures in one scope."""
 
+    began: float
     calls: set[int] = field(default_factory=set)  # the first few that failed
     waves: int = 0  # pauses so far: failures that were in flight together count once
     until: float = inf  # it is over by then even if no call has succeeded
@@ -73,6 +74,9 @@ class Gate:
     def __init__(self, provider: Provider, retry: Retry, budget: Budget) -> None:
         self.provider, self.retry, self.budget = provider, retry, budget
         self.lore: Lore = budget.store.local.setdefault((Lore, budget.name), Lore())
+        free = provider.tokens.reserve(0, 0) if provider.tokens else {}
+        self.defaults = budget.overlay(budget.defaults, free)
+        self.restamps = bool(provider.tokens and provider.tokens.restamp)
         windows = [limit.limit for limit in provider.limits if limit.unit == "tokens"]
         self.most_tokens = min(windows, default=inf)
 

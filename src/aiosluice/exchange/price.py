@@ -33,12 +33,6 @@ class Quote:
 class Price:
     """Estimates improve while a call waits, so `amounts` is asked again at its admission."""
 
-    prompt: Prompt | None = None  # None if the call's tokens are not ours to estimate
-    fit: Fit | None = None
-    generates = unbounded = streams = False
-    estimate = ceiling = 0  # as last priced; the ceiling is that of one choice
-    choices = 1
-
     def __init__(
         self,
         gate: Gate,
@@ -48,12 +42,13 @@ class Price:
         cost: Mapping[str, float] | None,
     ) -> None:
         provider, budget = gate.provider, gate.budget
-        self._gate, self._rules, self._most, self.model = (
-            gate,
-            provider.tokens,
-            gate.most_tokens,
-            model,
-        )
+        self._gate, self._rules = gate, provider.tokens
+        self._most, self.model = gate.most_tokens, model
+        self.prompt: Prompt | None = None  # None if the call's tokens are not ours to estimate
+        self.fit: Fit | None = None
+        self.generates = self.unbounded = self.streams = False
+        self.estimate = self.ceiling = 0  # as last priced; the ceiling is that of one choice
+        self.choices = 1
         if request.size and request.size > provider.max_body:
             raise NeverFits(
                 f"has a body of {request.size:,} bytes but {provider.name} allows "
@@ -62,17 +57,18 @@ class Price:
                 needed=request.size,
                 limit=provider.max_body,
             )
-        base = budget.defaults
+        base = gate.defaults
         if provider.cost and (declared := provider.cost(request)):
             base = budget.amounts(base, None, None, declared)
+        if tokens is not None or cost:
+            base = budget.amounts(base, None, tokens, cost)
+        if UNSET in base:
+            raise budget.unpriced(base)
+        self._base = base
         if self._rules:
-            base = self._with(base, self._rules.reserve(0, 0))
-            self._read(request, estimate=tokens is None and not (cost and "tokens" in cost))
-        self._base = budget.amounts(base, None, tokens, cost)
-        if UNSET in self._base:
-            raise budget.unpriced(self._base)
+            self._read(request, tokens is None and not (cost and "tokens" in cost))
 
-    def _read(self, request: Request, *, estimate: bool) -> None:
+    def _read(self, request: Request, estimate: bool) -> None:
         rules, lore = self._rules, self._gate.lore
         assert rules
         body = request.body if isinstance(request.body, dict) else {}
@@ -89,16 +85,10 @@ class Price:
             ceiling = ceiling_of(body)
             self.unbounded = ceiling is None
             self.ceiling = rules.ceiling if ceiling is None else ceiling
-            self.choices = whole_number(body.get("n")) or 1
+            if "n" in body:
+                self.choices = whole_number(body["n"]) or 1
             if rules.fit and self.unbounded and not self.streams and "messages" in body:
                 self.fit = lore.fits.get(self.model) or lore.fits.add(self.model, Fit())
-
-    def _with(self, base: Sequence[float], amounts: Mapping[str, float]) -> list[float]:
-        result, units = [*base], self._gate.budget.units
-        for unit, amount in amounts.items():
-            if unit in units:
-                result[units[unit]] = amount
-        return result
 
     def amounts(self) -> Sequence[float]:
         prompt, rules = self.prompt, self._rules
@@ -114,7 +104,7 @@ class Price:
         amounts = rules.reserve(self.estimate, self.ceiling * self.choices)
         if amounts.get("tokens", 0) > self._most:  # `check` has found that it may yet fit
             amounts = {**amounts, "tokens": self._most}
-        return self._with(self._base, amounts)
+        return self._gate.budget.overlay(self._base, amounts)
 
     def offered(self) -> None:
         """The last `amounts` are about to be granted, or have been."""
@@ -184,7 +174,7 @@ class Price:
             kind = self.model, prompt.script
             known = lore.calibrations.get(kind) or lore.calibrations.add(kind, Calibration())
             known.learn(prompt.guess, usage.prompt)
-        used = self._with(reserved, rules.settle(usage, self.model))
+        used = self._gate.budget.overlay(reserved, rules.settle(usage, self.model))
         return used if certain and rules.refund else list(map(max, used, reserved))
 
     def refused(self, reserved: Sequence[float]) -> Sequence[float]:
@@ -192,7 +182,7 @@ class Price:
         if not self._gate.provider.refusals_count:
             return [0] * len(reserved)
         if self._rules and self._rules.refund:
-            return self._with(reserved, self._rules.reserve(0, 0))
+            return self._gate.budget.overlay(reserved, self._rules.reserve(0, 0))
         return reserved
 
     def was_cut(self, body: bytes) -> bool:

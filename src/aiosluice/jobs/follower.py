@@ -145,7 +145,7 @@ class Follower:
         self._adopt(board, options)
         options |= {"cost": {"jobs": 1, **(options.get("cost") or {})}, "raise_for_status": False}
         async with await self._send(
-            "POST", url, in_flight=in_flight, _prepare=prepare, **options
+            "POST", url, {**options, "in_flight": in_flight}, prepare
         ) as response:
             document = await _document(response)
         job_id = documents.field(document, rules.id_field) if response.status < 300 else None
@@ -286,7 +286,7 @@ class Follower:
             how |= {"timeout": POLL_TIMEOUT, "raise_for_status": False, **watch.options}
             sends = self._gate.lore.job_sends
             return self._send(
-                "GET", url, in_flight=lambda _: sends.append(clock()), _prepare=prepare, **how
+                "GET", url, {**how, "in_flight": lambda _: sends.append(clock())}, prepare
             )
 
         patience = min(watch.board.view.per, 60) / 4

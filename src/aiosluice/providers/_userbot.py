@@ -11,7 +11,7 @@ from .base import Auth, Provider, Reply, Request, Tokens, Verdict, judge, publis
 
 def _check_tools(most: int, request: Request) -> None:
     tools = request.body.get("tools") if isinstance(request.body, dict) else None
-    if isinstance(tools, list | tuple) and len(tools) > most:
+    if tools and isinstance(tools, list | tuple) and len(tools) > most:
         message = f"has {len(tools):,} tools but userbot allows {most:,} a request. Send fewer."
         raise NeverFits(message, unit="tools", needed=len(tools), limit=most)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import inf
@@ -24,11 +25,20 @@ Verdict = Literal[
 ]
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     method: str
     url: URL
     body: Any = None  # parsed, if it is JSON
     size: int | None = 0  # of the body in bytes; None if it is a stream
+
+
+def parse_json(body: bytes) -> Any:
+    """None if it is not JSON."""
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return None
 
 
 class Reply(NamedTuple):

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import NamedTuple
-
-from .prompts import whole_number
+from dataclasses import dataclass
 
 # Inside a JSON string the quotes would be escaped, so an answer's text cannot match.
 _USAGE = re.compile(rb'"usage"\s{0,64}:\s{0,64}\{')
@@ -16,7 +14,8 @@ _BATCH = 65_536
 _decode = json.JSONDecoder().raw_decode
 
 
-class Usage(NamedTuple):
+@dataclass(slots=True)
+class Usage:
     prompt: int  # cached tokens included
     completion: int
     total: int
@@ -42,31 +41,31 @@ class UsageReader:
 
     def _scan(self) -> None:
         # The tail is read twice, which does no harm, so that an object may straddle two scans.
-        data = b"".join([self._tail, *self._chunks])
+        data = self._tail + b"".join(self._chunks)
         self._chunks, self._size, self._tail = [], 0, data[-_SPAN:]
-        fields = self._fields
-        for match in _USAGE.finditer(data):
-            start = match.end() - 1
-            text = data[start : start + _SPAN].decode("latin-1").replace("\ndata:", "")
+        fields, at = self._fields, 0
+        while match := _USAGE.search(data, at):
+            at = match.end()
+            text = data[at - 1 : at + _SPAN].decode("latin-1").replace("\ndata:", "")
             try:
                 report = _decode(text)[0]
             except (ValueError, RecursionError):
                 continue
-            for name, value in report.items():
-                if (count := whole_number(value)) is not None and count >= fields.get(name, 0):
+            for name, count in report.items():
+                if type(count) is int and fields.get(name, 0) <= count < 10**15:
                     fields[name] = count
 
     def result(self, complete: bool) -> tuple[Usage | None, bool]:
         """The usage seen, and whether it is final. A cut stream's is only after its last event."""
         self._scan()
-        fields = self._fields
-        prompt = fields.get("prompt_tokens", fields.get("input_tokens"))
-        completion = fields.get("completion_tokens", fields.get("output_tokens"))
-        total = fields.get("total_tokens")
-        if total is None and prompt is None:
+        get = self._fields.get
+        prompt = get("prompt_tokens") or get("input_tokens")
+        completion = get("completion_tokens", get("output_tokens"))
+        total = get("total_tokens")
+        if total is None and prompt is None and "input_tokens" not in self._fields:
             return None, False
-        cached = fields.get("cache_read_input_tokens", 0)
-        prompt = (prompt or 0) + cached + fields.get("cache_creation_input_tokens", 0)
+        cached = get("cache_read_input_tokens", 0)
+        prompt = (prompt or 0) + cached + get("cache_creation_input_tokens", 0)
         whole = total is not None or completion is not None
-        usage = Usage(prompt, completion or 0, max(total or 0, prompt + (completion or 0)), cached)
+        usage = Usage(prompt, completion or 0, total or prompt + (completion or 0), cached)
         return usage, whole and (complete or bool(_LAST_EVENT.search(self._tail)))

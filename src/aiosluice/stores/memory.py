@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections import deque
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, Sequence
 from math import inf
 from threading import RLock
 from time import monotonic
 
 from .meter import EPSILON, Meter, worst
-from .protocol import Change, MeterState, Need, Put, Refusal, Route, Scope, Store, Ticket
+from .protocol import Change, HasRoutes, MeterState, Need, Put, Refusal, Store, Ticket
 
 
 def clock() -> float:
@@ -79,15 +79,14 @@ class MemoryStore(Store):
         # A window lives while a route, and so a waiter or a permit, refers to it, or it has spend.
         self._windows: weakref.WeakValueDictionary[str, Window] = weakref.WeakValueDictionary()
         self._spent: set[Window] = set()
-        self._caches: weakref.WeakValueDictionary[int, MutableMapping[Scope, Route]]
-        self._caches = weakref.WeakValueDictionary()
+        self._owners: weakref.WeakSet[HasRoutes] = weakref.WeakSet()
         self._shortest = 60.0
         self._sweep_at = -inf
         self._mark = 1
 
     def take(self, ticket: Ticket, now: float) -> Refusal | None:
         """Take all of a ticket's needs, or none."""
-        route, amounts, headroom = ticket.route, ticket.taken, ticket.headroom
+        route, amounts = ticket.route, ticket.taken
         ticket.mark, route.used_at = 0, now
         for need in route.needs:
             window, amount = need.meter, amounts[need.unit]
@@ -95,8 +94,8 @@ class MemoryStore(Store):
             if (
                 amount > need.small
                 or window.used + amount > need.limit
-                or window.advice
-                or headroom
+                or window.advice is not None
+                or ticket.headroom is not None
             ):
                 if refusal := self._decide(ticket, now):
                     return refusal
@@ -107,7 +106,7 @@ class MemoryStore(Store):
             window.used += amount
             if need.refundable:
                 window.open += amount
-            if need.span:
+            if need.span > 0.0:
                 cell = window.newest
                 if now + need.span - need.grain > cell.expires:
                     cell = self._add_cell(window, now + need.span, now)
@@ -156,7 +155,7 @@ class MemoryStore(Store):
         before, higher = ticket.amounts, False
         for need in ticket.route.rates:
             freed = before[need.unit] - amounts[need.unit]
-            if freed > 0:
+            if freed > 0.0:
                 window, cell = need.meter, ticket.entries[need.index]
                 if cell is None:
                     window.pinned -= freed
@@ -164,7 +163,7 @@ class MemoryStore(Store):
                 elif cell.expires > -inf:
                     cell.amount -= freed
                     window.used -= freed
-            elif freed:
+            elif freed < 0.0:
                 higher = True
         return higher
 
@@ -209,9 +208,8 @@ class MemoryStore(Store):
             self._shortest = min(self._shortest, per or inf)
         return window
 
-    def tend(self, routes: MutableMapping[Scope, Route], now: float) -> None:
-        if not routes:
-            self._caches[id(routes)] = routes
+    def tend(self, owner: HasRoutes, now: float) -> None:
+        self._owners.add(owner)
         self._keep(None, now)
 
     def _add_cell(self, window: Window, expires: float, now: float) -> Cell:
@@ -243,14 +241,12 @@ class MemoryStore(Store):
             for window in self._spent:
                 window.expire(now)
             self._spent = {w for w in self._spent if w.cells or w.notes or w.advice}
-            for id, routes in list(self._caches.items()):
-                live = {s: r for s, r in routes.items() if now - r.used_at < self._shortest}
-                routes.clear()
-                routes.update(live)
-                if not live:
-                    del self._caches[id]
+            for owner in self._owners:
+                routes = owner.routes.items()
+                owner.routes = {s: r for s, r in routes if now - r.used_at < self._shortest}
+            self._owners = weakref.WeakSet(owner for owner in self._owners if owner.routes)
             self._windows = weakref.WeakValueDictionary(self._windows)
-            if self._spent or self._caches:
+            if self._spent or self._owners:
                 self._keep(None, now)
 
 

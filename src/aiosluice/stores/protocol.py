@@ -8,7 +8,7 @@ still be settled downward.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from math import inf
@@ -52,6 +52,10 @@ class Route:
         self.rates = tuple(need for need in needs if need.per)
         self.closing = tuple(need for need in needs if need.refundable or not need.per)
         self.used_at = now
+
+
+class HasRoutes(Protocol):
+    routes: dict[Scope, Route]
 
 
 class Ticket:
@@ -163,10 +167,10 @@ class Store:
     def meter(self, name: str, per: float, now: float) -> Hashable:
         return name
 
-    def tend(self, routes: MutableMapping[Scope, Route], now: float) -> None:
+    def tend(self, owner: HasRoutes, now: float) -> None:
         """Keep a limiter's cache of routes, which is about to grow, within bounds."""
-        if len(routes) >= 20_000:
-            routes.clear()
+        if len(owner.routes) >= 20_000:
+            owner.routes = {}
 
 
 class Take(NamedTuple):
