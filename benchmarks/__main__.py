@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .common import PEERS, installed
 
-SECTIONS = ("quota", "cpu", "session", "stores")
+SECTIONS = ("quota", "fitting", "cpu", "session", "stores")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 

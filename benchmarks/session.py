@@ -8,6 +8,7 @@ from functools import partial
 import aiohttp
 
 from aiosluice import MemoryStore, Session, providers
+from aiosluice.testing import Userbot
 
 from .common import CHAT, PLENTY, best, chat, child, installed, scaled, table, timed_together
 
@@ -82,6 +83,11 @@ async def through_aiohttp(gated, url, body, calls):
         return await timed_together(call, calls, min(CALLERS, calls))
 
 
+async def beside_simulator(gated, url, body, calls):
+    async with Userbot(PLENTY, PLENTY, answer=lambda _: 100, generation=lambda _: 0) as server:
+        return await through_aiohttp(gated, server.url, body, calls)
+
+
 async def through_httpx2(gated, url, body, calls):
     import httpx2
 
@@ -110,6 +116,7 @@ def run(options):
             "`Session`, chat": pair(through_aiohttp, 4000),
             "`Session`, streamed chat": pair(through_aiohttp, 2000, **STREAMED),
         }
+        pairs["`Session`, chat, simulator on the same loop"] = pair(beside_simulator, 2000)
         if installed("httpx2"):
             pairs["httpx2 `Transport`, chat"] = pair(through_httpx2, 1000)
         else:

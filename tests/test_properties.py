@@ -135,6 +135,6 @@ def test_the_limiter_agrees_with_a_naive_model(script):
         await asyncio.sleep(46)
         assert [limit.used for limit in (await model.limiter.status()).limits if limit.used] == []
         line = model.limiter._budget.line
-        assert (line.lanes, line.queues, line._due, line._timers) == ({}, {}, [], {})
+        assert (line.lanes, line.queues, line._due, line._alarm.timers) == ({}, {}, [], {})
 
     run_virtual(main())

@@ -14,7 +14,8 @@ from time import monotonic
 from typing import NamedTuple
 
 from .errors import StoreUnavailable
-from .line import Line, Waiter
+from .lanes import Waiter
+from .line import Line
 from .stores.protocol import (
     Change,
     Link,

@@ -11,8 +11,9 @@ from typing import Any, ParamSpec, Self, TypeVar
 from .budget import ONE, UNSET, Budget
 from .errors import SluiceError
 from .events import Hook
+from .lanes import GRANTED, NEW, Waiter
 from .limits import Limit, check_number
-from .line import GRANTED, NEW, Line, Waiter
+from .line import Line
 from .pacing import Pace, Pacer
 from .status import Status, report
 from .stores import MemoryStore, SharedStore, StoreLike, open_store

@@ -1,9 +1,4 @@
-"""The waiting line: who may be offered to the store next, and when to ask again.
-
-Calls that need the same meters form a *lane*, served in order. A lane whose first call was refused
-is parked in the *queue* of the meter that refused it. It holds back exactly the later lanes that
-need that meter, and nothing is done for a queue until its time is due or its meter frees up.
-"""
+"""The waiting line: who may be offered to the store next, and when to ask again."""
 
 from __future__ import annotations
 
@@ -11,19 +6,17 @@ import asyncio
 import logging
 from asyncio import AbstractEventLoop
 from bisect import bisect_left, insort
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count, takewhile
 from math import inf
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
+from .alarm import Alarm
 from .errors import SluiceError
+from .lanes import GONE, GRANTED, OFFERED, WAITING, Lane, Queue, Waiter
 from .stores.protocol import Ledger, Need, Refusal, Ticket
-
-if TYPE_CHECKING:
-    from .budget import Budget
 
 log = logging.getLogger("aiosluice")
 
@@ -31,86 +24,10 @@ LONGEST_PAUSE = 900.0  # a server's order to wait longer needs the caller's `max
 LONG_WAIT = 10.0  # worth a line in the log
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
 BACKGROUND = 1 << 60  # added to a place, which puts it behind every foreground call
-NEW, WAITING, OFFERED, GRANTED, GONE = range(5)
 
 _by_order = attrgetter("order")
 _by_due = attrgetter("due")
 next_place = count(1).__next__
-
-
-class Waiter(Ticket):
-    """A ticket in line. `order` is 0 for a new call; a retry brings its old one."""
-
-    __slots__ = (
-        "budget",
-        "future",
-        "judged",
-        "lane",
-        "max_wait",
-        "order",
-        "place",
-        "retry",
-        "since",
-        "state",
-        "timer",
-    )
-
-    budget: Budget
-    max_wait: float | None
-    order: int
-    retry: bool
-    future: asyncio.Future[None]
-    lane: Lane
-    place: int  # how many joined the lane before it
-    since: float
-    state: int
-    judged: bool  # has been found unable to go at once, and allowed to wait
-    timer: asyncio.TimerHandle | None
-
-    def reprice(self) -> None:
-        """A last chance to change `taken`, just before each offer."""
-
-    def abandon(self) -> None:
-        """Give back a grant that nobody is left to use."""
-        raise NotImplementedError
-
-
-class Lane:
-    def __init__(self, key: tuple[Hashable, ...]) -> None:
-        self.key = key  # the meters needed, then None if in the background
-        self.waiters: deque[Waiter] = deque()  # in order; those that left are dropped lazily
-        self.joined = self.left = 0
-        self.order = 0  # of its first waiter when it was last placed
-        self.queue: Queue | None = None
-        self.origin: Queue | None = None  # the queue it was woken from
-        self.blocker: Queue | None = None  # the queue it was last parked in
-        self.ordered = -inf  # the end of the latest pause that its waiters were judged against
-        self.logged = False
-
-
-class Queue:
-    __slots__ = ("amount", "asked_at", "due", "lanes", "need", "refusal")
-
-    need: Need
-    refusal: Refusal
-    amount: float  # of the refused call
-    asked_at: float
-
-    def __init__(self) -> None:
-        self.lanes: list[Lane] = []  # in order
-        self.due: float | None = None  # None while it is being woken, lane by lane
-
-    def outlook(self, ahead: int, amount: float, now: float) -> tuple[float, float]:
-        """The least wait, and the likely one, for a call behind `ahead` others of its size."""
-        refusal, need, passed = self.refusal, self.need, now - self.asked_at
-        known = need.per or refusal.cause == "server"
-        sure, likely = (
-            max(0, refusal.sure - passed),
-            max(0, refusal.wait - passed) if known else inf,
-        )
-        if refusal.cause == "count" and need.per and not need.refundable:
-            sure += need.per * (ahead * min(1, amount) // refusal.limit)
-        return sure, max(sure, likely + need.per * (ahead * amount // refusal.limit))
 
 
 class Line:
@@ -128,8 +45,7 @@ class Line:
         self.lanes: dict[tuple[Hashable, ...], Lane] = {}
         self._ready = Queue()  # lanes to be looked at
         self._due: list[Queue] = []  # in order of time
-        self._alarm = inf
-        self._timers: dict[AbstractEventLoop, asyncio.TimerHandle | None] = {}
+        self._alarm = Alarm(self.lock, self.serve)
         self._bounded: Counter[tuple[str, bool]] = Counter()  # waiters under a `max_queue`
         self._logged_at = -inf
         self._serving = False
@@ -185,9 +101,10 @@ class Line:
             insort(waiters, waiter, key=_by_order)
             if waiters[0] is waiter:
                 self._stir(lane)
-        if loop not in self._timers:
-            self._timers[loop], self._alarm = None, -inf
-        if self._ready.lanes or self._alarm <= now:
+        alarm = self._alarm
+        if loop not in alarm.timers:
+            alarm.include(loop)
+        if self._ready.lanes or alarm.at is None or alarm.at <= now:
             self.serve(now)
         queue = lane.queue
         if waiter.state == WAITING and queue and queue.due is not None and not waiter.judged:
@@ -445,34 +362,7 @@ class Line:
         return inf
 
     def set_alarm(self) -> None:
-        """Keep one timer, for the earliest queue, on each loop that has waiters."""
-        alarm = self._due[0].due if self._due else inf
-        assert alarm is not None
-        if alarm != self._alarm or not self.lanes:
-            self._alarm = alarm
-            for loop in list(self._timers):
-                if loop is asyncio._get_running_loop():
-                    self._set_timer(loop)
-                    continue
-                try:
-                    loop.call_soon_threadsafe(self._set_timer, loop)
-                except RuntimeError:
-                    del self._timers[loop]
-
-    def _set_timer(self, loop: AbstractEventLoop) -> None:
-        with self.lock:
-            if timer := self._timers.pop(loop, None):
-                timer.cancel()
-            if self.lanes:
-                timed = -inf < self._alarm < inf
-                # A hair late, so that a clock that rounds does not ring before the time.
-                timer = loop.call_at(self._alarm + 1e-6, self._ring, loop) if timed else None
-                self._timers[loop] = timer
-
-    def _ring(self, loop: AbstractEventLoop) -> None:
-        with self.lock:
-            self._alarm = -inf
-            self.serve(loop.time())
+        self._alarm.set((self._due[0].due if self._due else inf) if self.lanes else None)
 
 
 def _resume(waiter: Waiter, error: SluiceError | None) -> None:

@@ -10,8 +10,9 @@ from typing import Literal
 
 from .budget import ALLOWANCE, Budget
 from .courier import Courier
+from .lanes import WAITING
 from .limits import figure
-from .line import WAITING, Line
+from .line import Line
 from .stores.meter import effective_limit
 from .stores.protocol import MeterState, SharedStore
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf
 
+from ..lanes import GRANTED
 from ..limiter import Permit
-from ..line import GRANTED
 from ..providers import Reading
 from ..providers.usage import UsageReader
 from ..stores.memory import clock

@@ -9,7 +9,7 @@ RECENT = 256  # answers remembered
 FIRST = 4  # calls whose answers must all be in before any is trusted: the short come first
 WASTE = 0.015  # the share of tokens that a ceiling may have wasted on those answers
 ALARM = 0.035  # above this share of repeated tokens, it may have wasted none
-AT_RISK = 0.5  # of the limit: the most that flies on a tight ceiling, lest answers have grown
+AT_RISK = 0.33  # of the limit: the most that flies on a tight ceiling, lest answers have grown
 BLIND, ROOMY = 8192, 2048  # ceilings for when we know nothing, and too little
 SMALLEST = 32
 
