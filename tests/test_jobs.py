@@ -2,8 +2,9 @@ import asyncio
 import random
 from contextlib import suppress
 
+import anyio
 import pytest
-from support import about, call, hang_up, now, reply, serve, session, start, used, virtual
+from support import KEY, about, call, hang_up, now, reply, serve, session, start, used, virtual
 
 from aiosluice import JobFailed, MemoryStore, SluiceError, WaitTooLong, providers
 from aiosluice.testing import Samsa
@@ -270,3 +271,46 @@ async def test_a_followed_job_keeps_its_slot_beyond_the_lapse():
     async with samsa(jobs=1) as server, session(providers.samsa(jobs=1, lapse=2), server) as api:
         await asyncio.gather(run(api, 100), run(api, 1))
     assert server.statuses[429] == 0
+
+
+async def test_a_session_cancelled_by_anyio_mid_submit_still_records_its_job():
+    store = MemoryStore()
+    async with samsa(latency=1) as server:
+        for _ in range(5):
+            with anyio.move_on_after(0.5):
+                async with session(SAMSA, server, store=store) as api:
+                    await submit(api)
+        async with session(SAMSA, server, store=store) as api:
+            await run(api)
+    assert (now() < 60, server.statuses[429]) == (True, 0)
+
+
+async def test_a_wrong_status_field_is_an_error_and_failing_polls_are_logged(caplog):
+    async with samsa() as server, session(SAMSA, server) as api:
+        with pytest.raises(JobFailed, match="set status_field"):
+            await (await submit(api, 999, status_field="state")).result()
+        assert await used(api, "jobs") == 1
+        job = await submit(api)
+        server.script(401, times=5)
+        await job.result()
+    assert caplog.text.count("keep failing (status 401)") == 1
+
+
+async def test_bad_job_options_fail_before_anything_is_sent():
+    async with samsa() as server, session(SAMSA, server) as api:
+        with pytest.raises(ValueError, match="id_field"):
+            await submit(api, id_field=None)
+        with pytest.raises(ValueError, match="poll"):
+            await api.submit(JOBS, poll=JOBS)
+        with pytest.raises(TypeError, match="dedline"):
+            await api.attach("a", poll=POLL, dedline=1)
+    assert server.log == []
+
+
+async def test_a_key_in_the_poll_url_is_not_stored():
+    store = MemoryStore()
+    async with samsa() as server, session(SAMSA, server, store=store) as api:
+        job = await api.submit(JOBS, json={}, poll=f"{POLL}?v=1&token={KEY}")
+        stored = str(await store.read(None))
+        assert ("v=1&token=" in stored, KEY in stored) == (True, False)
+        assert (await job.result())["status"] == "completed"

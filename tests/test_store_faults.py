@@ -15,7 +15,7 @@ from aiosluice import Limiter, Rate, Retry, Slots, StoreUnavailable, WaitTooLong
 from aiosluice.cli import cli
 from aiosluice.stores.redis import RedisStore
 from aiosluice.stores.sqlite import SQLiteStore
-from aiosluice.testing import Userbot
+from aiosluice.testing import Samsa, Userbot
 
 HOLDER = """
 import asyncio, sys
@@ -201,3 +201,33 @@ async def test_sqlite_forgets_idle_scopes(tmp_path):
             for table in ("meters", "entries")
         ]
     assert counts == [(1,), (1,)]
+
+
+async def test_slots_and_jobs_still_held_count_after_redis_loses_its_data(redis_server):
+    limiter = Limiter(Slots(1), store=redis_server.url, name="n")
+    async with (
+        Samsa(jobs=1) as server,
+        session(providers.samsa(jobs=1), server, store=redis_server.url) as api,
+        limiter,
+    ):
+        await api.submit("/v1/jobs", json={}, poll="/v1/jobs/{id}")
+        await api.status()
+        redis_server.client().flushall()
+        with pytest.raises(WaitTooLong):
+            await admit(limiter, max_wait=0)
+        with pytest.raises(WaitTooLong):
+            await api.submit("/v1/jobs", json={}, poll="/v1/jobs/{id}", max_wait=0)
+    assert server.statuses == {202: 1}
+
+
+async def test_calls_that_fail_during_an_outage_leave_nothing_behind(redis_server):
+    store = RedisStore(redis_server.url)
+    limiter = Limiter(Rate(9), store=store, name="n")
+    redis_server.stop()
+    for _ in range(4):
+        calls = (admit(limiter, max_wait=0, key=str(key)) for key in range(300))
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+        assert {type(error) for error in errors} == {StoreUnavailable}
+    line = limiter._budget.line_for(asyncio.get_running_loop())
+    await limiter.aclose()
+    assert len(line.ledger.changes) + len(line._ready.lanes) <= 600

@@ -224,3 +224,18 @@ async def test_a_jobs_slot_outlasts_its_worker_and_is_taken_over(worker):
             await asyncio.sleep(0.3)
     assert [c.method for c in server.log] == ["POST", "GET", "POST"]
     assert server.log[1].key == KEY
+
+
+async def test_any_text_can_be_a_job_id(worker):
+    async with Samsa() as server, session(providers.samsa(), server, store=worker()) as api:
+        await api.job_ended("\ud800\0:{}")
+        assert await call(api, max_wait=3) == 200
+
+
+async def test_a_thousand_blocked_keys_do_not_crowd_out_a_free_one(pair):
+    limiter, _ = pair(Rate(1, per=600))
+    await asyncio.gather(*(admit(limiter, key=str(key)) for key in range(1500)))
+    parked = [asyncio.create_task(admit(limiter, key=str(key))) for key in range(1500)]
+    await asyncio.sleep(0.3)
+    assert await asyncio.wait_for(admit(limiter, key="free"), 10)
+    [task.cancel() for task in parked]

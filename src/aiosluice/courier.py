@@ -4,122 +4,30 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import secrets
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from itertools import count, islice
+from itertools import islice
 from math import inf
-from threading import RLock
 from time import monotonic
 from typing import NamedTuple
 
 from .errors import StoreUnavailable
 from .lanes import Waiter
 from .line import Line
+from .stores.outbox import Outbox
 from .stores.protocol import (
     Change,
     Link,
     MeterState,
-    Need,
-    Put,
     Refusal,
     SharedStore,
     Take,
-    Ticket,
 )
 
 SMALLEST_BATCH, LARGEST_BATCH = 8, 256
+POLL = 0.04  # between questions about a meter that calls wait on
 LINGER = 5.0  # an idle connection is kept this long
 RETRY = 0.1  # between tries while the store is down
-
-
-class Slip(NamedTuple):
-    id: str
-    offered_at: float
-
-
-class Outbox:
-    """A ledger that only notes what the store must be told. Changes to one entry merge."""
-
-    def __init__(self, courier: Courier) -> None:
-        self.lock = RLock()
-        self.changes: dict[Hashable, tuple[str, Change]] = {}
-        self.leases: dict[tuple[str, str], Put] = {}  # pinned entries, to be renewed
-        self._courier = courier
-        self._prefix, self._serial = secrets.token_urlsafe(9), count()
-
-    def slip(self, now: float) -> Slip:
-        return Slip(f"{self._prefix}{next(self._serial):x}", now)
-
-    def post(self, name: str, change: Change) -> None:
-        key: Hashable = (name, change.id) if isinstance(change, Put) else object()
-        if key in self.changes:
-            old = self.changes[key][1]
-            assert isinstance(old, Put) and isinstance(change, Put)
-            change = Put(
-                change.id,
-                min(old.amount, change.amount),
-                old.ttl if change.ttl is None else change.ttl,
-                old.pinned and change.pinned,
-                old.open and change.open,
-                change.note,
-            )
-        self.changes[key] = name, change
-
-    def lease(self, ticket: Ticket) -> None:
-        for need in ticket.route.needs:
-            if not need.span and (amount := ticket.taken[need.unit]):
-                put = Put(
-                    ticket.entries.id, amount, self._courier.store.ttl(need), True, need.refundable
-                )
-                self.leases[need.name, put.id] = put
-
-    def cancel(self, ticket: Ticket) -> None:
-        """Undo a take that the store may or may not have granted."""
-        for need in ticket.route.needs:
-            self.post(need.name, Put(ticket.entries.id, 0, 0))
-
-    def charge(self, ticket: Ticket, now: float) -> None:
-        ticket.entries = self.slip(now)
-        self._begin(ticket, margin=True, open=False)
-
-    def stamp(self, ticket: Ticket, now: float, margin: bool) -> None:
-        self._begin(ticket, margin=margin, open=True)
-
-    def _begin(self, ticket: Ticket, *, margin: bool, open: bool) -> None:
-        id = ticket.entries.id
-        for need in ticket.route.rates:
-            if ticket.taken[need.unit]:
-                self.leases.pop((need.name, id), None)
-                ttl = need.per + (need.margin if margin else 0)
-                put = Put(id, ticket.amounts[need.unit], ttl, False, open and need.refundable)
-                self.post(need.name, put)
-        self._courier.kick()
-
-    def lower(self, ticket: Ticket, amounts: Sequence[float]) -> bool:
-        higher = False
-        for need in ticket.route.rates:
-            before, amount = ticket.amounts[need.unit], amounts[need.unit]
-            if amount < before:
-                self.post(need.name, Put(ticket.entries.id, amount, None, True, True))
-            higher |= amount > before
-        self._courier.kick()
-        return higher
-
-    def release(self, ticket: Ticket, needs: Iterable[Need]) -> None:
-        id = ticket.entries.id
-        for need in needs:
-            if amount := ticket.taken[need.unit]:
-                self.leases.pop((need.name, id), None)
-                self.post(need.name, Put(id, amount, None, True) if need.per else Put(id, 0, 0))
-        self._courier.kick()
-
-    def apply(self, need: Need, change: Change, now: float) -> None:
-        self.post(need.name, change)
-        self._courier.kick()
-
-    async def read(self, names: Sequence[str] | None) -> list[MeterState]:
-        return await self._courier.ask(names, self._courier.store.patience)
 
 
 class Question(NamedTuple):
@@ -129,11 +37,9 @@ class Question(NamedTuple):
 
 
 class Courier(Line):
-    poll = 0.04
-
     def __init__(self, store: SharedStore, loop: asyncio.AbstractEventLoop) -> None:
         self.store, self._loop = store, loop
-        self._outbox = Outbox(self)
+        self._outbox = Outbox(store, self.kick, self.ask)
         super().__init__(self._outbox, None)
         self._questions: list[Question] = []
         self._task: asyncio.Task[None] | None = None
@@ -141,6 +47,7 @@ class Courier(Line):
         self._batch = LARGEST_BATCH
         self._down_since = inf
         self._renew_at = inf
+        self._born: float | None = None
         self._linger = True
 
     @classmethod
@@ -152,6 +59,10 @@ class Courier(Line):
                     couriers.pop(other, None)
             couriers[loop] = cls(store, loop)
         return couriers[loop]
+
+    def poll(self, refusal: Refusal) -> float:
+        """Many blocked scopes are each asked about less often, lest they crowd out the rest."""
+        return max(POLL, len(self.queues) * (0.002 if refusal.sure else 0.0005))
 
     def serve(self, now: float) -> None:
         self.kick()
@@ -215,33 +126,21 @@ class Courier(Line):
         return bool(self.lanes or self._outbox.leases or self._questions)
 
     async def _round(self, link: Link) -> None:
-        outbox, now = self._outbox, self._loop.time()
+        outbox, now, down = self._outbox, self._loop.time(), self._down_since < inf
         with self.lock:
             if now >= self._renew_at:
                 self._renew_at = inf
-                for (name, _), put in outbox.leases.items():
-                    outbox.post(name, put)
-            waiters = list(islice(self.offers(now), self._batch))
+                outbox.renew()
+            waiters = list(islice(self.offers(now), 1 if down else self._batch))
+            if down and waiters:  # each take that fails must be undone, so only knock
+                self.put_back(waiters.pop())
             changes, outbox.changes = outbox.changes, {}
             questions, self._questions = self._questions, []
-        takes = []
-        for waiter in waiters:
-            slip = waiter.entries = getattr(waiter, "entries", None) or outbox.slip(now)
-            takes.append(Take(slip.id, waiter, now - slip.offered_at))
         try:
-            if changes or takes or questions:
-                everything = any(question.names is None for question in questions)
-                known = await link.names() if everything else []
-                reads = list({*known, *(n for question in questions for n in question.names or ())})
-                outcome = await link.step(list(changes.values()), takes, reads)
-                if self.store.born not in (None, outcome.born):
-                    self.store.lost_at, self._renew_at = monotonic(), now
-                self.store.born, self._down_since = outcome.born, inf
-                self._hand_out(waiters, outcome.verdicts)
-                states = {state.name: state for state in outcome.states}
-                for names, answer, _ in questions:
-                    if not answer.done():
-                        answer.set_result([states[n] for n in (known if names is None else names)])
+            if down or changes or waiters or questions:
+                if not await self._step(link, list(changes.values()), waiters, questions):
+                    self._take_back({}, waiters, questions)
+                self._down_since = inf
         except BaseException as error:
             self._take_back(changes, waiters, questions)
             if not isinstance(error, Exception):
@@ -254,6 +153,36 @@ class Courier(Line):
             if self._ready.lanes or outbox.changes or self._questions:
                 self._bell.set()
             self.set_alarm()
+
+    async def _step(
+        self,
+        link: Link,
+        changes: list[tuple[str, Change]],
+        waiters: list[Waiter],
+        questions: list[Question],
+    ) -> bool:
+        """False if the store had lost its data, so that its answers ignored what we hold."""
+        takes, now = [], self._loop.time()
+        for waiter in waiters:
+            slip = waiter.entries = getattr(waiter, "entries", None) or self._outbox.slip(now)
+            takes.append(Take(slip.id, waiter, now - slip.offered_at))
+        known = await link.names() if any(q.names is None for q in questions) else []
+        reads = list({*known, *(name for question in questions for name in question.names or ())})
+        born, verdicts, states = await link.step(changes, takes, reads)
+        if self.store.born not in (None, born):
+            self.store.lost_at = monotonic()
+        lost, self._born = self._born not in (None, born), born
+        self.store.born = born
+        if lost:
+            with self.lock:
+                self._outbox.renew(noted=True)
+            return False
+        self._hand_out(waiters, verdicts)
+        by_name = dict(zip(reads, states, strict=True))
+        for names, answer, _ in questions:
+            if not answer.done():
+                answer.set_result([by_name[name] for name in (known if names is None else names)])
+        return True
 
     def _hand_out(self, waiters: list[Waiter], verdicts: list[float | Refusal | None]) -> None:
         with self.lock:

@@ -33,8 +33,6 @@ next_place = count(1).__next__
 class Line:
     """Any thread may call, holding `lock`."""
 
-    poll = inf  # the longest that a refusal is believed
-
     def __init__(
         self, ledger: Ledger, take: Callable[[Ticket, float], Refusal | None] | None
     ) -> None:
@@ -66,6 +64,10 @@ class Line:
         finally:
             self._serving = False
         self.set_alarm()
+
+    def poll(self, refusal: Refusal) -> float:
+        """The longest that a refusal is believed."""
+        return inf
 
     async def flush(self) -> None:
         """Wait until the store has heard everything."""
@@ -176,7 +178,7 @@ class Line:
             queue.need, queue.refusal, queue.asked_at = need, refusal, now
             queue.amount = waiter.taken[need.unit]
             long = self._log_wait(waiter, queue, now)
-            self._set_due(queue, now + min(refusal.wait, self.poll, long))
+            self._set_due(queue, now + min(refusal.wait, self.poll(refusal), long))
         self._park(lane, queue, now)
         ordered = now + refusal.sure
         if refusal.cause == "server" and refusal.sure and ordered > lane.ordered + 0.1:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, Self
 
 import aiohttp
+import anyio
 from aiohttp import ClientResponse, ClientSession
 from yarl import URL
 
@@ -123,15 +124,16 @@ class Session:
     async def aclose(self) -> None:
         """Jobs that are still running are logged, and keep their slots."""
         follower, self._follower = self._follower, None
-        try:
-            if follower:
-                await follower.close()
-        finally:
-            self._closed = True
-            if self._http and self._http_options is not None:
-                http, self._http = self._http, None
-                await http.close()
-        await self._gates.flush()
+        with anyio.CancelScope(shield=True):  # a submit on the wire must still get its job's id
+            try:
+                if follower:
+                    await follower.close()
+            finally:
+                self._closed = True
+                if self._http and self._http_options is not None:
+                    http, self._http = self._http, None
+                    await http.close()
+            await self._gates.flush()
 
     close = aclose
 
@@ -186,9 +188,16 @@ class Session:
         """Follow a job that was submitted earlier or elsewhere. This never waits for a slot."""
         return self._following().attach(str(job_id), poll, options)
 
-    async def job_ended(self, job_id: str, document: Any = None, **whose: str | None) -> None:
-        """Report a webhook: the job's slot is free at once. `whose` is `api_key` or `account`."""
-        self._following().ended(str(job_id), document, whose)
+    async def job_ended(
+        self,
+        job_id: str,
+        document: Any = None,
+        *,
+        api_key: str | None = None,
+        account: str | None = None,
+    ) -> None:
+        """Report a webhook: the job's slot is free at once."""
+        self._following().ended(str(job_id), document, {"api_key": api_key, "account": account})
 
     def _following(self) -> Follower:
         self._client()

@@ -19,11 +19,15 @@ from ..stores.memory import clock
 from ..stores.meter import effective_limit
 from ..stores.protocol import MeterState, Put
 
-ENDED_FOR = 300.0
+ENDED_FOR = 60.0
 FOLLOWED_FOR = 15.0
 HEADROOM = 0.05  # at least; more while the user makes other calls
 AHEAD = 0.4  # the part of a window that polls are planned over
 POLLED, HOOKED = "polled", "webhook"  # the note of an ended job: how that became known
+
+
+def _entry(kind: str, job_id: str) -> str:
+    return f"{kind}:{json.dumps(job_id)}"  # ASCII, whatever a server or a webhook calls its job
 
 
 class View(NamedTuple):
@@ -34,16 +38,16 @@ class View(NamedTuple):
     headroom: float  # the share of the request limit that polls leave free
 
     def has_ended(self, job_id: str) -> bool:
-        return self.notes.get(f"job:{job_id}", (1,))[0] == 0
+        return self.notes.get(_entry("job", job_id), (1,))[0] == 0
 
     def has_webhooks(self) -> bool:
         return any(note == HOOKED for _, note in self.notes.values())
 
     def unfollowed(self) -> Iterator[tuple[str, dict[str, Any]]]:
         for name, (amount, note) in self.notes.items():
-            kind, _, job_id = name.partition(":")
-            if kind == "job" and amount and f"followed:{job_id}" not in self.notes:
-                yield job_id, json.loads(note)
+            kind, _, quoted = name.partition(":")
+            if kind == "job" and amount and f"followed:{quoted}" not in self.notes:
+                yield json.loads(quoted), json.loads(note)
 
 
 class Board:
@@ -65,13 +69,13 @@ class Board:
                 self._line.freed([self._slots], clock())
 
     def hold(self, job_id: str, lapse: float, note: dict[str, Any]) -> None:
-        self.put(f"job:{job_id}", 1, lapse, json.dumps(note))
+        self.put(_entry("job", job_id), 1, lapse, json.dumps(note))
 
     def follow(self, job_id: str, seconds: float = FOLLOWED_FOR) -> None:
-        self.put(f"followed:{job_id}", 0, seconds, "followed")
+        self.put(_entry("followed", job_id), 0, seconds, "followed")
 
     def end(self, job_id: str, how: str) -> None:
-        self.put(f"job:{job_id}", 0, ENDED_FOR, how)
+        self.put(_entry("job", job_id), 0, ENDED_FOR, how)
 
     async def look(self) -> View:
         names = [need.name for need in (self._slots, *self._rates)]

@@ -50,6 +50,7 @@ class Watch:
     adopted: bool = False  # nobody here asked for it: we want only its slot
     alive: bool = True  # the last poll found it
     ended: bool = False  # its slot is free; the final document may still be missing
+    failures: int = 0  # polls in a row
     renewed: float = 0
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     polled: asyncio.Event = field(default_factory=asyncio.Event)
@@ -92,6 +93,16 @@ class Follower:
         given = {name: options.pop(name) for name in _RULES if name in options}
         return replace(self._gate.provider.jobs, **given)
 
+    def _note(self, poll: str, kind: str, options: dict[str, Any]) -> dict[str, Any]:
+        """A key in the query stays out of the store: whoever polls puts in their own."""
+        path, mark, query = poll.partition("?")
+        if key := options.get("api_key") or self._key:
+            query = "&".join(
+                f"{name}={{key}}" if value == key else name + equals + value
+                for name, equals, value in (pair.partition("=") for pair in query.split("&"))
+            )
+        return {"poll": path + mark + query, "kind": kind.partition("?")[0]}
+
     def _spawn(self, work: Coroutine[Any, Any, T], *, own: bool = True) -> asyncio.Task[T]:
         """Jobs outlive the caller, so they run outside its task group and cancel scopes."""
         task = asyncio.create_task(work, context=contextvars.Context() if own else None)
@@ -104,7 +115,7 @@ class Follower:
     async def submit(self, url: str, poll: str, options: dict[str, Any]) -> Job:
         rules = self._rules(poll, options)
         submission = Submission(self._board(options), options)
-        note = {"poll": poll, "kind": url.partition("?")[0]}
+        note = self._note(poll, url, options)
         task = self._spawn(self._submit(url, rules, note, submission), own=False)
         self._submissions[task] = submission
         task.add_done_callback(self._submitted)
@@ -141,8 +152,9 @@ class Follower:
             call.keep_slots = lambda _: board.put(unknown, 1, rules.lapse, "submitted")
             submission.call = call
 
-        await board.look()
-        self._adopt(board, options)
+        with suppress(StoreUnavailable), anyio.move_on_after(TICK / 2):  # the send will report it
+            await board.look()
+            self._adopt(board, options)
         options |= {"cost": {"jobs": 1, **(options.get("cost") or {})}, "raise_for_status": False}
         async with await self._send(
             "POST", url, {**options, "in_flight": in_flight}, prepare
@@ -164,7 +176,9 @@ class Follower:
 
     def attach(self, job_id: str, poll: str, options: dict[str, Any]) -> Job:
         rules = self._rules(poll, options)
-        watch = self._watch(job_id, rules, {"poll": poll, "kind": poll}, options)
+        if unknown := options.keys() - _FOR_POLLS:
+            raise TypeError(f"attach() takes no {', '.join(sorted(unknown))}")
+        watch = self._watch(job_id, rules, self._note(poll, poll, options), options)
         watch.adopted = False
         return watch.job
 
@@ -247,15 +261,16 @@ class Follower:
     async def _follow(self, watch: Watch) -> None:
         schedules, kind = self._gate.lore.schedules, watch.note["kind"]
         schedule: Schedule = schedules.get(kind) or schedules.add(kind, Schedule())
-        chance, seen, tried, failures = random.random(), 0.0, 0.0, 0
+        chance, seen, tried = random.random(), 0.0, 0.0
         while not watch.job.done:
             view = watch.board.view
             gap = max(5, len(self._watches)) / view.rate
-            if failures:
-                due = tried + self._gate.retry.delay(failures, chance)
+            self._hooked = self._hooked or view.has_webhooks()
+            if watch.failures:
+                due = tried + self._gate.retry.delay(watch.failures, chance)
             elif not watch.timed and not tried:
                 due = 0
-            elif not watch.ended and (self._hooked or watch.rules.webhook or view.has_webhooks()):
+            elif not watch.ended and (self._hooked or watch.rules.webhook):
                 due = tried + watch.rules.safety_poll
             else:
                 due = schedule.next_poll(tried, max(gap, min(view.per, 60) / 600), chance)
@@ -268,7 +283,7 @@ class Follower:
             told = watch.ended
             watch.alive = await self._poll(watch)
             watch.polled.set()
-            tried, failures = clock() - watch.began or 1e-3, 0 if watch.alive else failures + 1
+            tried = clock() - watch.began or 1e-3
             if watch.job.done and watch.alive and watch.timed and not told:
                 schedule.ended(seen, tried)
             seen = tried if watch.alive else seen
@@ -282,7 +297,8 @@ class Follower:
                 call.headroom = watch.board.view.headroom
 
         def send(**how: Any) -> Awaitable[aiohttp.ClientResponse]:
-            url = documents.poll_url(watch.note["poll"], watch.job.id)
+            key = watch.options.get("api_key") or self._key or ""
+            url = documents.poll_url(watch.note["poll"].replace("{key}", key), watch.job.id)
             how |= {"timeout": POLL_TIMEOUT, "raise_for_status": False, **watch.options}
             sends = self._gate.lore.job_sends
             return self._send(
@@ -300,14 +316,33 @@ class Follower:
             async with response:
                 document = await _document(response)
         except Exception as error:
-            log.debug("A poll of job %r failed: %s", watch.job.id, type(error).__name__)
-            return False
-        if response.status in (404, 410):
-            watch.job._fail(
-                f"has vanished: its poll was answered {response.status}.", response.status
-            )
+            return self._poll_failed(watch, type(error).__name__)
+        status, job = response.status, watch.job
+        if status in (404, 410):
+            job._fail(f"has vanished: its poll was answered {status}.", status)
             self._let_go(watch)
-        return response.status < 300 and self._see(watch, document)
+            return False
+        if status < 300 and self._see(watch, document):
+            watch.failures = 0
+            return True
+        if (
+            status < 300
+            and isinstance(document, dict)
+            and job.document is None
+            and watch.failures >= 2
+        ):
+            job.document, watch.ended = document, True  # it may be running, so its slot must lapse
+            job._fail(f"has no {watch.rules.status_field!r} in its document: set status_field.")
+            self._let_go(watch)
+            return False
+        return self._poll_failed(watch, f"status {status}" if status >= 300 else "no job status")
+
+    @staticmethod
+    def _poll_failed(watch: Watch, reason: str) -> bool:
+        watch.failures += 1
+        if watch.failures == 3:
+            log.warning("Polls of job %r keep failing (%s), and go on", watch.job.id, reason)
+        return False
 
     async def close(self) -> None:
         try:

@@ -19,7 +19,11 @@ def field(document: Any, path: str) -> str | None:
 
 
 def poll_url(template: str, job_id: str) -> URL:
-    escaped = quote(job_id, safe="") if job_id.strip(".") else job_id.replace(".", "%2E")
+    escaped = (
+        quote(job_id, safe="", errors="replace")
+        if job_id.strip(".")
+        else job_id.replace(".", "%2E")
+    )
     parts = (quote(part, safe="/:?&=%@+,;[]") for part in template.split("{id}"))
     return URL(escaped.join(parts), encoded=True)
 

@@ -139,7 +139,11 @@ class Jobs:
         check_number("safety_poll", self.safety_poll, zero=False)
         for name in ("active", "failed"):
             states = getattr(self, name)
-            object.__setattr__(self, name, (states,) if isinstance(states, str) else tuple(states))
+            states = [states] if isinstance(states, str | int) else states
+            object.__setattr__(self, name, tuple(map(str, states)))
+        for name in ("id_field", "status_field"):
+            if not isinstance(path := getattr(self, name), str) or not path:
+                raise ValueError(f"{name} must name a field of the job's document: {path!r}")
 
 
 _RATE_PROBLEMS = ("rate-limit-exceeded", "quota-exceeded", "abnormal-usage-detected")
