@@ -4,7 +4,7 @@ import math
 import random
 
 import pytest
-from support import CHAT, ask, call, chat, now, reply, serve, session, virtual
+from support import CHAT, ask, call, chat, now, reply, serve, session, start, virtual
 
 from aiosluice import providers
 from aiosluice.testing import Userbot
@@ -17,6 +17,7 @@ LENGTHS = {
     "long-tailed": lambda i, draw: draw.lognormvariate(math.log(120), 0.6),
     "two kinds": lambda i, draw: draw.uniform(0.8, 1.2) * (1500 if draw.random() < 0.1 else 50),
     "rarely long": lambda i, draw: draw.uniform(0.8, 1.2) * (3000 if draw.random() < 0.02 else 80),
+    "often long": lambda i, draw: 3000 if draw.random() < 0.2 else 40,
     "growing": lambda i, draw: draw.uniform(0.8, 1.2) * (60 if i < 400 else 600),
     "shrinking": lambda i, draw: draw.uniform(0.8, 1.2) * (900 if i < 100 else 60),
 }
@@ -74,3 +75,21 @@ async def test_the_callers_body_is_not_changed_and_a_large_answer_arrives_whole(
         async with api.post(CHAT, json=body) as response:
             assert json.loads(await response.content.read()) == answer
     assert (body, json.loads(server.seen[0].body)) == (chat(), chat(max_tokens=8192))
+
+
+async def test_a_queued_call_sends_its_body_as_it_was_when_called():
+    provider, body = providers.userbot(requests=1, fit_max_tokens=True), chat()
+    async with serve(lambda *_: reply()) as server, session(provider, server) as api:
+        tasks = []
+        for text in "ABC":
+            body["messages"][0]["content"] = text
+            tasks.append(await start(call(api, "POST", CHAT, json=body)))
+        await asyncio.gather(*tasks)
+    assert [json.loads(seen.body)["messages"][0]["content"] for seen in server.seen] == list("ABC")
+
+
+async def test_a_limit_below_the_default_ceiling_still_fits():
+    provider = providers.userbot(tokens=2000, fit_max_tokens=True)
+    async with Userbot(tokens=2000) as server, session(provider, server) as api:
+        await asyncio.gather(*(ask(api, f"{i} " * 300) for i in range(10)))
+    assert server.statuses == {200: 10}

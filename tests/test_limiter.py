@@ -141,6 +141,31 @@ class TestFairness:
         assert await admit(limiter, tokens=800) <= 160
         task.cancel()
 
+    async def test_a_large_call_does_not_starve_between_two_windows_that_fill_in_turn(self):
+        limiter = Limiter(*(Rate(100, unit="tokens", scope=scope) for scope in ("key", "model")))
+
+        async def trickle(**whose):
+            while True:
+                await admit(limiter, tokens=5, **whose)
+                await asyncio.sleep(3)
+
+        tasks = [
+            await start(trickle(key="k", model="other")),
+            await start(trickle(key="other", model="m")),
+        ]
+        await asyncio.sleep(100)
+        assert await asyncio.wait_for(admit(limiter, tokens=80, key="k", model="m"), 300)
+        await asyncio.sleep(130)
+        assert await used(limiter) >= 4 * 90
+        [task.cancel() for task in tasks]
+
+    async def test_a_backlog_under_a_lower_limit_holds_up_no_call_under_a_higher(self):
+        store = MemoryStore()
+        low, high = (Limiter(Rate(limit), store=store, margin=0) for limit in (2, 100))
+        backlog = [await start(admit(low)) for _ in range(4)]
+        assert await admit(high) == 0
+        assert await asyncio.gather(*backlog) == [0, 0, about(60), about(60)]
+
     async def test_a_waiter_on_one_key_does_not_block_another(self):
         limiter = Limiter(Rate(1), Slots(1))
         await admit(limiter, key="a")

@@ -53,6 +53,14 @@ async def test_headroom_widens_for_large_foreground_calls_and_narrows_again():
     await cancel(backlog)
 
 
+async def test_a_huge_foreground_call_does_not_remove_the_usual_headroom():
+    limiter = Limiter(Rate(1000, unit="tokens"))
+    await admit(limiter, tokens=900, used=0)
+    backlog = [await start(admit(limiter, tokens=200, background=True)) for _ in range(9)]
+    assert await used(limiter) == 800
+    await cancel(backlog)
+
+
 async def test_a_background_call_larger_than_its_share_still_runs():
     assert await admit(Limiter(Rate(100, unit="tokens")), tokens=95, background=True) == 0
 

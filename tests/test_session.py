@@ -246,6 +246,29 @@ class TestSettling:
             assert 9000 / chars_per_token <= estimate <= 1.1 * 9000 / chars_per_token
             assert api.quote("POST", CHAT, json=chat("漢" * 1000)).prompt >= 1500
 
+    @pytest.mark.parametrize("first", [True, False])
+    async def test_usage_inside_the_answer_is_not_the_calls(self, first):
+        fields = [("usage", USAGE), ("content", [{"input": {"usage": {"total_tokens": 900}}}])]
+        body = dict(fields if first else reversed(fields))
+        async with (
+            serve(lambda *_: reply(200, body)) as server,
+            session(providers.userbot(), server) as api,
+        ):
+            await ask(api, max_tokens=500)
+            assert await used(api) == 42
+
+    @pytest.mark.parametrize(("reports", "estimate"), [([20_000], 30), ([2000, 2000], 2000)])
+    async def test_tokens_that_the_server_adds_are_expected_only_if_they_recur(
+        self, reports, estimate
+    ):
+        async with (
+            serve(lambda _, n: reply(200, {"usage": {"prompt_tokens": reports[n]}})) as server,
+            session(providers.userbot(), server) as api,
+        ):
+            for _ in reports:
+                await ask(api, max_tokens=5)
+            assert api.quote("POST", CHAT, json=chat()).prompt == about(estimate, 15)
+
     @pytest.mark.parametrize(("restamp", "left"), [(False, 0), (True, 12)])
     async def test_where_a_generation_calls_window_begins(self, restamp, left):
         async with (
@@ -378,6 +401,69 @@ class TestSending:
         assert server.seen[0].headers[auth.header] == auth.prefix + KEY
         assert [KEY in str(seen.headers) for seen in other.seen] == [False, False]
 
+    async def test_another_origins_credentials_follow_it_but_do_not_come_to_ours(self):
+        async with (
+            serve(lambda *_: reply()) as server,
+            serve(lambda _, n: reply(302, Location=server.url if n else "/next")) as other,
+            session(Provider("acme"), server) as api,
+        ):
+            await call(api, path=other.url, headers={"Authorization": "theirs"})
+        assert [seen.headers.get("Authorization") for seen in other.seen + server.seen] == [
+            "theirs",
+            "theirs",
+            None,
+        ]
+
+    async def test_the_clients_basic_auth_stays_with_our_origin(self, recwarn):
+        async with (
+            serve(lambda *_: reply()) as other,
+            serve(lambda *_: reply(302, Location=other.url)) as server,
+            session(
+                Provider("acme"), server, api_key=None, auth=aiohttp.BasicAuth("u", "p")
+            ) as api,
+        ):
+            await call(api), await call(api, path=other.url)
+        assert ["Authorization" in seen.headers for seen in server.seen + other.seen] == [
+            True,
+            False,
+            False,
+        ]
+
+    async def test_a_large_error_body_comes_at_once_and_whole(self):
+        async with (
+            serve(lambda *_: reply(404, "x" * 2_000_000)) as server,
+            session(Provider("acme"), server) as api,
+        ):
+            async with api.get("/") as response:
+                assert (len(await response.json()), now()) == (2_000_000, 0)
+
+    async def test_closing_turns_away_its_own_waiters_only(self):
+        store, provider = MemoryStore(), Provider("acme", Rate(1))
+        async with (
+            serve(lambda *_: reply()) as server,
+            session(provider, server, store=store) as stays,
+        ):
+            async with session(provider, server, store=store) as api:
+                await call(api)
+                closed, kept = await start(call(api)), await start(call(stays))
+            with pytest.raises(RuntimeError, match="closed"):
+                await closed
+            assert (now(), await kept, now()) == (0, 200, about(60))
+
+    async def test_mistakes_cost_nothing(self):
+        async def check(response):
+            raise LookupError
+
+        async with (
+            serve(streamer([b"a"] * 9)) as server,
+            session(Provider("acme", Slots(1)), server) as api,
+        ):
+            with pytest.raises(TypeError, match="max_wiat"):
+                await api.get("/", max_wiat=1)
+            with pytest.raises(LookupError):
+                await api.get("/", raise_for_status=check)
+            assert (len(server.seen), await used(api, "requests")) == (1, 0)
+
     async def test_a_redirect_loop_ends(self):
         async with (
             serve(lambda *_: reply(302, Location="/")) as server,
@@ -434,6 +520,8 @@ class TestSending:
     [
         ({"base_url": "example"}, "base_url"),
         ({"api_key": "key\n"}, "api_key"),
+        ({"apikey": "k"}, "apikey"),
+        ({"retry": 3}, "retry"),
         ({"provider": providers.userbot}, "provider"),
     ],
 )

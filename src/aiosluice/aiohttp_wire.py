@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import aiohttp
@@ -18,12 +20,24 @@ from yarl import URL
 
 from .exchange import Attempt, Failure
 from .exchange.call import IDEMPOTENT
-from .providers.base import parse_json
 from .providers.headers import Headers
+from .providers.usage import parse_json
 
 _JSON = CIMultiDict({aiohttp.hdrs.CONTENT_TYPE: "application/json"})
 _NO_TOTAL = aiohttp.ClientTimeout(total=None, sock_connect=DEFAULT_TIMEOUT.sock_connect)
-_PEEK_SECONDS = 5  # for the body of a refusal
+_REQUEST = ClientSession._request
+_PEEK_BYTES, _PEEK_SECONDS = 65_536, 5  # for the body of a refusal
+
+
+@cache
+def _keywords(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def check_keywords(options: dict[str, Any], function: Callable[..., Any]) -> None:
+    """aiohttp would find a mistyped one only after the call had waited and been charged."""
+    if unknown := options.keys() - _keywords(function):
+        raise TypeError(f"unexpected keyword argument {', '.join(map(repr, sorted(unknown)))}")
 
 
 class Body(payload.Payload):
@@ -61,6 +75,8 @@ class Body(payload.Payload):
 
     async def document(self, most: float) -> Any:
         """The body parsed, if it is JSON of at most this many bytes, held in memory."""
+        if isinstance(self._value, bytes):
+            return parse_json(self._value)
         if (
             isinstance(self._value, payload.BytesPayload | payload.BytesIOPayload)
             and (self._size or 0) <= most
@@ -121,6 +137,7 @@ class AiohttpWire:
         self.headers: CIMultiDict[str] = CIMultiDict()
         self.check, self._most_hops = http.raise_for_status, 10
         if options:
+            check_keywords(options, _REQUEST)
             self.headers.extend(options.pop("headers", None) or ())
             if params := options.pop("params", None):
                 self.url = url.extend_query(params)
@@ -134,6 +151,29 @@ class AiohttpWire:
     @property
     def replayable(self) -> bool:
         return not (self.body and self.body.consumed)
+
+    def withhold(self, *credentials: str) -> None:
+        """A redirect leaves the origin that these were meant for."""
+        for name in credentials:
+            self.headers.popall(name, None)
+        self._options.pop("auth", None)
+        self._options.pop("cookies", None)
+        self.inherit_none(*credentials)
+
+    def inherit_none(self, *credentials: str) -> None:
+        """Keep the client's default credentials, which are for another origin, off the request."""
+        self.withheld = tuple(name for name in credentials if name in self.http.headers)
+        if self.http._default_auth and not (self._options.get("auth") or self.url.user):
+            self.withheld += ("Authorization",)
+
+    async def raise_for_status(self, response: ClientResponse) -> None:
+        if not callable(self.check):
+            return response.raise_for_status()
+        try:
+            await self.check(response)
+        except BaseException:
+            response.close()
+            raise
 
     def lift_default_timeout(self) -> None:
         if self.http.timeout is DEFAULT_TIMEOUT:
@@ -181,7 +221,7 @@ class AiohttpWire:
         if len(self.history) >= self._most_hops:
             raise aiohttp.TooManyRedirects(self.history[0].request_info, self.history)
         try:
-            self.url = self.url.join(URL(location))
+            self.url = self.url.join(URL(location, encoded=not self.http.requote_redirect_url))
         except ValueError as error:
             raise aiohttp.InvalidUrlRedirectClientError(location) from error
         if self.url.scheme not in ("http", "https") or not self.url.host:
@@ -197,16 +237,14 @@ class AiohttpWire:
 
     async def peek(self, response: ClientResponse, whole: bool) -> bytes:
         content = response.content
-        if not content.is_eof() and not content.exception():
-            limit: Any = self._options.get("timeout") or self.http.timeout
-            if whole:
-                content.set_read_chunk_size(sys.maxsize)
-                content._protocol.resume_reading()
+        if not content.is_eof():
+            enough = sys.maxsize if whole else _PEEK_BYTES
+            content.set_read_chunk_size(enough)
             with suppress(Exception):  # the caller meets the same error on reading
-                async with asyncio.timeout(
-                    getattr(limit, "total", limit) if whole else _PEEK_SECONDS
-                ):
-                    await content.wait_eof()
+                async with asyncio.timeout(None if whole else _PEEK_SECONDS):
+                    content._protocol.resume_reading()
+                    while not (content.is_eof() or content.exception()) and content._size < enough:
+                        await content._wait("read")
         return response._body or b"".join(getattr(content, "_buffer", ()))
 
     def watch(self, response: ClientResponse, attempt: Attempt) -> None:

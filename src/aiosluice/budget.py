@@ -77,6 +77,7 @@ class Budget:
         self.defaults = [self._default(unit, limits) for unit in self.units]
         self._tokens = self.units.get("tokens")
 
+        self.waiting = 0  # of its calls, in line
         self.routes: dict[Scope, Route] = {}
         self.line: Line | None = None  # a shared store has one for each event loop instead
         if isinstance(store, MemoryStore):
@@ -118,6 +119,8 @@ class Budget:
         ):
             self._set(amounts, "requests", requests)
         if cost:
+            if not isinstance(cost, Mapping):
+                raise TypeError(f"cost must map units to amounts, as in {{'points': 3}}: {cost!r}")
             for unit, amount in cost.items():
                 self._set(amounts, unit, amount)
         return amounts

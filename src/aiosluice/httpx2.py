@@ -23,8 +23,8 @@ from .exchange import Attempt, Call, Failure, Gates, Terms
 from .exchange.gate import origin_of
 from .pacing import Pace
 from .providers import Provider, Request, Retry
-from .providers.base import parse_json
 from .providers.headers import Headers
+from .providers.usage import parse_json
 from .status import Status
 from .stores import StoreLike
 

@@ -59,8 +59,8 @@ class Waiter(Ticket):
 
 
 class Lane:
-    def __init__(self, key: tuple[Hashable, ...]) -> None:
-        self.key = key  # the meters needed, then None if in the background
+    def __init__(self, key: tuple[tuple[Hashable, float], ...]) -> None:
+        self.key = key  # each meter needed and its limit, then a blank if in the background
         self.waiters: deque[Waiter] = deque()  # in order; those that left are dropped lazily
         self.joined = self.left = 0
         self.order = 0  # of its first waiter when it was last placed
@@ -68,6 +68,8 @@ class Lane:
         self.origin: Queue | None = None  # the queue it was woken from
         self.blocker: Queue | None = None  # the queue it was last parked in
         self.ordered = -inf  # the end of the latest pause that its waiters were judged against
+        self.refused: Waiter | None = None
+        self.refusers: list[Need] = []  # the windows that have refused it, in turn
         self.logged = False
 
 

@@ -48,6 +48,7 @@ class Permit(Waiter):
         self.max_wait = max_wait
         self.headroom = headroom
         self.state = self.order = NEW
+        self.insists = False
         self.excess: Ticket | None = None  # what was settled above the reservation
 
     async def __aenter__(self) -> Self:

@@ -14,7 +14,6 @@ from math import inf
 from operator import attrgetter
 
 from .alarm import Alarm
-from .errors import SluiceError
 from .lanes import GONE, GRANTED, OFFERED, WAITING, Lane, Queue, Waiter
 from .stores.protocol import Ledger, Need, Refusal, Ticket
 
@@ -39,8 +38,8 @@ class Line:
         self.ledger = ledger
         self.take = take  # if the store answers at once
         self.lock = ledger.lock
-        self.queues: dict[Hashable, Queue] = {}  # by meter
-        self.lanes: dict[tuple[Hashable, ...], Lane] = {}
+        self.queues: dict[Hashable, dict[float, Queue]] = {}  # by meter and limit
+        self.lanes: dict[tuple[tuple[Hashable, float], ...], Lane] = {}
         self._ready = Queue()  # lanes to be looked at
         self._due: list[Queue] = []  # in order of time
         self._alarm = Alarm(self.lock, self.serve)
@@ -75,17 +74,17 @@ class Line:
     def join(self, waiter: Waiter, loop: AbstractEventLoop, now: float) -> asyncio.Future[None]:
         """Put a call in line. Whoever stops awaiting the future early must call `leave`."""
         route, amounts = waiter.route, waiter.taken
-        key = route.meters
+        key = route.gates
         for need in route.needs:
             amount = amounts[need.unit]
             if not amount:
-                key = tuple(need.meter for need in route.needs if amounts[need.unit])
+                key = tuple((n.meter, n.limit) for n in route.needs if amounts[n.unit])
             elif amount > need.limit and not need.assumed:
                 raise waiter.budget.never_fits(need, amount, need.limit)
         waiter.retry = waiter.order > 0
         order = waiter.order = waiter.order or next_place()
         if waiter.headroom is not None:
-            key += (None,)
+            key += ((None, 0),)
             order = waiter.order = order | BACKGROUND
         lane = self.lanes.get(key)
         if lane is None:
@@ -94,6 +93,7 @@ class Line:
         waiter.place, waiter.timer = lane.joined, None
         future = waiter.future = loop.create_future()
         lane.joined += 1
+        waiter.budget.waiting += 1
 
         waiters = lane.waiters
         if waiters and waiters[-1].order < order:
@@ -126,11 +126,16 @@ class Line:
 
     def freed(self, needs: Iterable[Need], now: float) -> None:
         """These meters may have more room, or other terms, than their queues were told."""
-        for need in needs:
-            if (queue := self.queues.get(need.meter)) and queue.due is not None:
-                self._wake(queue)
+        self._wake_all(needs)
         if self._ready.lanes:
             self.serve(now)
+
+    def _wake_all(self, needs: Iterable[Need]) -> None:
+        for need in needs:
+            if need.meter in self.queues:
+                for queue in list(self.queues[need.meter].values()):
+                    if queue.due is not None:
+                        self._wake(queue)
 
     def offers(self, now: float) -> Iterator[Waiter]:
         """The calls that nobody holds back, earliest first. Each is granted or put back."""
@@ -173,7 +178,14 @@ class Line:
             error = waiter.budget.never_fits(need, waiter.taken[need.unit], refusal.limit)
             self.fail(waiter, error)
             return
-        queue = self.queues.setdefault(need.meter, Queue())
+        if lane.refused is not waiter:
+            lane.refused, lane.refusers = waiter, []
+        if not need.per:  # room kept for it now would hold up the calls that free its slot
+            self._relent(waiter)
+        elif need not in lane.refusers[-1:]:
+            waiter.insists |= need in lane.refusers
+            lane.refusers = [*lane.refusers[-8:], need]
+        queue = self.queues.setdefault(need.meter, {}).setdefault(need.limit, Queue())
         if queue.due is None or queue.lanes[0].order > waiter.order:
             queue.need, queue.refusal, queue.asked_at = need, refusal, now
             queue.amount = waiter.taken[need.unit]
@@ -195,10 +207,15 @@ class Line:
         if lane.waiters[0] is waiter:
             self._stir(lane)
 
+    def _relent(self, waiter: Waiter) -> None:
+        if waiter.insists:
+            waiter.insists = False
+            self._wake_all(waiter.route.rates)
+
     def give_up(self, need: Need, wait: float, now: float) -> None:
         """Pauses of a meter have gone on too long for the calls that set no `max_wait`."""
         for waiter in self.waiting():
-            if waiter.max_wait is None and need.meter in waiter.lane.key:
+            if waiter.max_wait is None and (need.meter, need.limit) in waiter.lane.key:
                 why = f"{waiter.budget.name} has refused or failed every call for a long time"
                 self.fail(waiter, waiter.budget.too_long(why, wait, None))
         self.serve(now)
@@ -206,10 +223,10 @@ class Line:
     def waiting(self) -> list[Waiter]:
         return [w for lane in self.lanes.values() for w in lane.waiters if w.state == WAITING]
 
-    def fail(self, waiter: Waiter, error: SluiceError) -> None:
+    def fail(self, waiter: Waiter, error: Exception) -> None:
         self._drop(waiter, GONE, error)
 
-    def _drop(self, waiter: Waiter, state: int = GONE, error: SluiceError | None = None) -> bool:
+    def _drop(self, waiter: Waiter, state: int = GONE, error: Exception | None = None) -> bool:
         """Take a call out of line and tell it so. False if its loop has closed."""
         if waiter.state >= GRANTED:
             waiter.state = state
@@ -217,6 +234,9 @@ class Line:
         lane, was_waiting = waiter.lane, waiter.state == WAITING
         waiter.state = state
         lane.left += 1
+        waiter.budget.waiting -= 1
+        if waiter.insists:
+            self._relent(waiter)
         if waiter.judged and waiter.budget.max_queue is not None:
             self._bounded[waiter.budget.name, waiter.headroom is None] -= 1
         if lane.left == lane.joined:
@@ -238,8 +258,8 @@ class Line:
         return False
 
     def _ahead_of(self, lane: Lane) -> Queue | None:
-        for meter in lane.key:
-            queue = self.queues.get(meter)
+        for meter, limit in lane.key:
+            queue = self.queues[meter].get(limit) if meter in self.queues else None
             if queue and queue.lanes and queue.lanes[0].order < lane.order:
                 return queue
         return None
@@ -279,9 +299,13 @@ class Line:
     def _wake(self, queue: Queue) -> None:
         if queue.lanes:
             self._stir(queue.lanes[0])
-        elif self.queues.get(queue.need.meter) is queue:
+            return
+        meter, limit = queue.need.meter, queue.need.limit
+        if self.queues.get(meter, {}).get(limit) is queue:
             self._set_due(queue, None)
-            del self.queues[queue.need.meter]
+            del self.queues[meter][limit]
+            if not self.queues[meter]:
+                del self.queues[meter]
 
     def _set_due(self, queue: Queue, due: float | None) -> None:
         if queue.due is not None:
@@ -367,7 +391,7 @@ class Line:
         self._alarm.set((self._due[0].due if self._due else inf) if self.lanes else None)
 
 
-def _resume(waiter: Waiter, error: SluiceError | None) -> None:
+def _resume(waiter: Waiter, error: Exception | None) -> None:
     if waiter.timer:
         waiter.timer.cancel()
     if waiter.future.done():

@@ -14,7 +14,7 @@ import anyio
 from aiohttp import ClientResponse, ClientSession
 from yarl import URL
 
-from .aiohttp_wire import AiohttpWire, Body
+from .aiohttp_wire import AiohttpWire, Body, check_keywords
 from .events import Hook
 from .exchange import Call, Gates, Price, Quote, Terms
 from .exchange.gate import origin_of
@@ -96,6 +96,7 @@ class Session:
             raise ValueError("base_url must begin with http:// or https:// and name a host")
         if http and http_options:
             raise TypeError(f"{', '.join(http_options)} cannot be given together with http=")
+        check_keywords(http_options, ClientSession.__init__)
         self.provider, self._key, self._account = provider, _checked(api_key), account
         self._base, self._terms = base, Terms(account)
         self._gates = Gates(
@@ -130,6 +131,7 @@ class Session:
                     await follower.close()
             finally:
                 self._closed = True
+                self._gates.turn_away("Session is closed")
                 if self._http and self._http_options is not None:
                     http, self._http = self._http, None
                     await http.close()
@@ -233,7 +235,9 @@ class Session:
         try:
             wire = AiohttpWire(http, method, url, body, options)
             key = self._sign(wire, origin, key)
-            if body and data is not None and (provider.tokens or provider.cost):
+            # A fitted call is written out again later, when the caller's dict may have changed.
+            rules = provider.tokens
+            if body and (rules and rules.fit if data is None else rules or provider.cost):
                 json = await body.document(provider.max_body)
             while True:  # each redirect hop passes the gate, so we follow them and not aiohttp
                 request = Request(wire.method, wire.url, json, wire.body.size if wire.body else 0)
@@ -248,9 +252,10 @@ class Session:
                 response = await call.run(wire)
                 if response.status not in _REDIRECTS or not wire.follow(response):
                     break
-                origin, terms = origin_of(wire.url), replace(terms, max_wait=call.max_wait)
-                if origin != self._origin:
-                    key, wire.withheld = None, (*_CREDENTIALS, provider.auth.header)
+                if origin_of(wire.url) != origin:
+                    origin, key = origin_of(wire.url), None
+                    wire.withhold(*_CREDENTIALS, provider.auth.header)
+                terms = replace(terms, max_wait=call.max_wait)
                 if wire.method != method:
                     json, terms = None, replace(terms, tokens=None, cost=None)
         finally:
@@ -258,10 +263,8 @@ class Session:
                 body.written = None
                 if data is not None:
                     await body.release()
-        if callable(wire.check):
-            await wire.check(response)
-        elif wire.check:
-            response.raise_for_status()
+        if wire.check:
+            await wire.raise_for_status(response)
         return response
 
     def _sign(self, wire: AiohttpWire, origin: str, key: str | None) -> str | None:
@@ -270,7 +273,7 @@ class Session:
         if key is None and auth.header in headers:
             signature = headers[auth.header]
         elif origin != self._origin:
-            wire.withheld = (auth.header,)
+            wire.inherit_none(auth.header)
             return None
         elif key := key or self._key:
             headers[auth.header] = _Secret(auth.prefix + key)

@@ -15,8 +15,8 @@ from ..errors import NeverFits, QuotaExhausted, RetriesExhausted, SluiceError, S
 from ..limits import check_number, figure
 from ..line import LONGEST_PAUSE, next_place
 from ..providers import Reply, Request, Verdict
-from ..providers.base import parse_json
 from ..providers.headers import Headers, request_id
+from ..providers.usage import parse_json
 from ..stores.memory import clock
 from .attempt import Attempt
 from .backoff import Backoff, Setback

@@ -18,6 +18,7 @@ from ..providers.fitting import Fit
 from ..providers.prompts import Calibration
 from ..status import Status, report
 from ..stores import MemoryStore, StoreLike, open_store
+from ..stores.memory import clock
 
 log = logging.getLogger("aiosluice")
 
@@ -95,6 +96,8 @@ class Gates(dict[str, Gate]):
             raise TypeError(
                 f"provider must be a Provider, such as providers.userbot(): {provider!r}"
             )
+        if not isinstance(retry, Retry | None):
+            raise TypeError(f"retry must be a Retry, such as Retry(attempts=3): {retry!r}")
         self.provider, self._retry, self._options = provider, retry or provider.retry, options
         self._store = _process_store if store is None else open_store(store)
         self._allowance = Slots(inf, scope=provider.scope, assumed=True)
@@ -112,6 +115,18 @@ class Gates(dict[str, Gate]):
         )
         gate = self[origin] = Gate(self.provider, self._retry, budget)
         return gate
+
+    def turn_away(self, reason: str) -> None:
+        """Fail this client's calls that are waiting in line."""
+        budgets = [gate.budget for gate in self.values()]
+        line = budgets[0].line_for(asyncio.get_running_loop())
+        with line.lock:
+            # The line is searched only if need be, as sessions may come and go by the thousand.
+            if any(budget.waiting for budget in budgets):
+                for waiter in line.waiting():
+                    if waiter.budget in budgets:
+                        line.fail(waiter, RuntimeError(reason))
+                line.serve(clock())
 
     async def flush(self) -> None:
         for gate in list(self.values())[:1]:  # they share the store, and so its line

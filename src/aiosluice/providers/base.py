@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import inf
@@ -31,14 +30,6 @@ class Request:
     url: URL
     body: Any = None  # parsed, if it is JSON
     size: int | None = 0  # of the body in bytes; None if it is a stream
-
-
-def parse_json(body: bytes) -> Any:
-    """None if it is not JSON."""
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError):
-        return None
 
 
 class Reply(NamedTuple):
@@ -203,6 +194,14 @@ class Provider:
     ) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be the provider's name: {name!r}")
+        for option, value, kind in [
+            ("auth", auth, Auth),
+            ("retry", retry, Retry),
+            ("jobs", jobs, Jobs),
+            ("tokens", tokens or Tokens(), Tokens),
+        ]:
+            if not isinstance(value, kind):
+                raise TypeError(f"{option} must be a providers.{kind.__name__}")
         limits = (*more, *limits)
         if scope is None:
             scope = next((limit.scope for limit in limits if isinstance(limit, Rate)), ("key",))

@@ -9,7 +9,7 @@ RECENT = 256  # answers remembered
 FIRST = 4  # calls whose answers must all be in before any is trusted: the short come first
 WASTE = 0.015  # the share of tokens that a ceiling may have wasted on those answers
 ALARM = 0.035  # above this share of repeated tokens, it may have wasted none
-AT_RISK = 0.33  # of the limit: the most that flies on a tight ceiling, lest answers have grown
+AT_RISK = 1 / 3  # of the limit: the most that flies on a tight ceiling, lest answers have grown
 BLIND, ROOMY = 8192, 2048  # ceilings for when we know nothing, and too little
 SMALLEST = 32
 
@@ -50,9 +50,12 @@ class Fit:
         ):
             return max(roomy, BLIND, 2 * max(unexplained))
         at_risk = sum(self._flying.values()) - self._flying.get(call, 0)
-        if call in cuts or self._first or self._first_left or at_risk > AT_RISK * limit:
-            return max(roomy, 4 * cuts.get(call, 0))
-        return tight
+        cold = self._first or self._first_left
+        if call not in cuts and not cold and at_risk <= AT_RISK * limit:
+            return tight
+        # Answers of another kind may hide behind very short ones, or in a call long overtaken.
+        hidden = tight < ROOMY / 8 or (cold and len(self._answers) >= 4 * FIRST)
+        return max(roomy, 4 * cuts.get(call, 0), 2 * ROOMY if hidden else 0)
 
     def _choose(self) -> int:
         answers = sorted(self._answers, reverse=True)
@@ -63,7 +66,7 @@ class Fit:
             if prompts + cut * length > allowed:
                 break
             chosen, prompts = length, prompts + prompt
-        return max(SMALLEST, ceil(chosen * (1.15 + 14 / (len(answers) + 2))))
+        return max(SMALLEST, ceil(chosen * (1.15 + 12 / (len(answers) + 2))))
 
     def offered(self, call: int, prompt: int, ceiling: int) -> None:
         if self._first_left and call not in self._flying:

@@ -100,20 +100,22 @@ def measure(body: dict[str, Any], tokenizer: Callable[[str], int] | None) -> Pro
 class Calibration:
     """How one model's reported prompt sizes relate to our guesses, for one kind of script."""
 
-    __slots__ = ("_guessed", "_miss", "_reported", "slope")
+    __slots__ = ("_guessed", "_last_miss", "_miss", "_reported", "slope")
 
     def __init__(self) -> None:
-        self._guessed = self._reported = 0.0
+        self._guessed = self._reported = self._last_miss = 0.0
         self._miss = 0.0  # the worst recent underestimate, which covers any fixed overhead
         self.slope = 1.0
 
     def learn(self, guess: float, reported: float) -> None:
         self._guessed = 0.95 * self._guessed + guess
-        self._reported = 0.95 * self._reported + reported
-        slope = self._reported / self._guessed
-        # Bounded, since the overhead on a tiny prompt says nothing about a long one.
-        slope = self.slope = slope if slope < 3 else 3
-        miss, earlier = reported - slope * guess, 0.97 * self._miss
+        # Bounded, since what the server adds to a short prompt says nothing about a long one.
+        self._reported = 0.95 * self._reported + (reported if reported < 3 * guess else 3 * guess)
+        slope = self.slope = self._reported / self._guessed
+        miss, earlier, last = reported - slope * guess, 0.97 * self._miss, self._last_miss
+        self._last_miss = miss
+        if miss > guess + 64:  # more than the text explains: believe it once it happens twice
+            miss = min(miss, last)
         self._miss = miss if miss > earlier else earlier
 
     def estimate(self, guess: float) -> float:

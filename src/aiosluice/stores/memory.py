@@ -36,12 +36,14 @@ _NO_CELL = Cell(-inf)
 class Window(Meter):
     """A meter whose `used` is `pinned` plus the amounts in `cells` and `notes`."""
 
-    __slots__ = ("__weakref__", "cells", "newest", "notes")
+    __slots__ = ("__weakref__", "cells", "claim", "newest", "notes", "rested_at")
 
     def __init__(self, per: float) -> None:
         super().__init__(per)
         self.cells: deque[Cell] = deque()  # in order of expiry
         self.newest = _NO_CELL
+        self.rested_at = -inf
+        self.claim: tuple[Ticket, float] | None = None  # room kept while that ticket insists
         self.notes: dict[str, tuple[float, float, str]] = {}  # id: expiry, amount, note
 
     def drop_oldest(self) -> None:
@@ -58,14 +60,20 @@ class Window(Meter):
                 self.used -= self.notes.pop(id)[1]
         elif not cells:  # nothing to add up, so shed any rounding
             self.used = self.pinned = self.pinned if self.pinned > EPSILON else 0.0
+        if self.claim and not self.claim[0].insists:
+            self.claim = None
         self.forget(now)
 
     def time_to_free(self, amount: float, now: float) -> float:
         if not self.per:
             return min((entry[0] for entry in self.notes.values() if entry[1]), default=inf) - now
-        for cell in self.cells:
+        # After a long walk, short ones must do for a while. They may give too early a time.
+        most = len(self.cells) if now >= self.rested_at else 32
+        for steps, cell in enumerate(self.cells):
             amount -= cell.amount
-            if amount <= EPSILON:
+            if amount <= EPSILON or steps == most:
+                if steps > 1000:
+                    self.rested_at = now + steps * 1e-5
                 return cell.expires - now
         return self.per
 
@@ -95,6 +103,7 @@ class MemoryStore(Store):
                 amount > need.small
                 or window.used + amount > need.limit
                 or window.advice is not None
+                or window.claim is not None
                 or ticket.headroom is not None
             ):
                 if refusal := self._decide(ticket, now):
@@ -122,11 +131,16 @@ class MemoryStore(Store):
         refusals = []
         for need in ticket.route.needs:
             if amount := ticket.taken[need.unit]:
-                need.meter.expire(now)
-                wanted.append((need.meter, need, amount))
-                if refusal := need.meter.refusal(need, amount, ticket.headroom, now):
+                window: Window = need.meter
+                window.expire(now)
+                wanted.append((window, need, amount))
+                claimed = window.claim[1] if window.claim and not ticket.insists else 0
+                if refusal := window.refusal(need, amount, ticket.headroom, now, claimed):
                     refusals.append(refusal)
         if refusals:
+            for window, _, amount in wanted if ticket.insists else ():
+                if window.per:
+                    window.claim = window.claim or (ticket, amount)
             return worst(refusals)
         for window, need, amount in wanted:
             if window.note_grant(need, amount, ticket.headroom, now):

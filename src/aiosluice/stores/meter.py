@@ -83,7 +83,7 @@ class Meter(ABC):
             recheck = self.per / 20
         if headroom and limit < inf:
             fixed = spare = headroom * limit
-            if now < self.peak_until and self.peak > spare:
+            if now < self.peak_until and spare < self.peak <= allowed - amount:
                 spare, recheck = self.peak, min(recheck, self.peak_until - now)
             if amount + spare > allowed + EPSILON:  # too large for the background's share
                 fixed = spare = 0
@@ -92,7 +92,7 @@ class Meter(ABC):
         if over > EPSILON:
             firm = self.used - self.open + amount + fixed - limit
             sure = self.time_to_free(firm, now) if self.per and firm > EPSILON else 0
-            wait = min(self.time_to_free(over, now), max(recheck, sure))
+            wait = max(min(self.time_to_free(over, now), recheck), sure)
             return Refusal(
                 need.index, "server" if share < 1 and not sure else "count", limit, wait, sure
             )

@@ -44,11 +44,12 @@ class Need:
 class Route:
     """The needs of all calls in one scope, sorted by what ends them."""
 
-    __slots__ = ("closing", "meters", "needs", "rates", "used_at")
+    __slots__ = ("closing", "gates", "meters", "needs", "rates", "used_at")
 
     def __init__(self, needs: Sequence[Need], now: float) -> None:
         self.needs = tuple(needs)
         self.meters: tuple[Hashable, ...] = tuple(need.meter for need in needs)
+        self.gates = tuple((need.meter, need.limit) for need in needs)
         self.rates = tuple(need for need in needs if need.per)
         self.closing = tuple(need for need in needs if need.refundable or not need.per)
         self.used_at = now
@@ -61,12 +62,13 @@ class HasRoutes(Protocol):
 class Ticket:
     """One call's demand, and once granted its entries."""
 
-    __slots__ = ("amounts", "entries", "headroom", "mark", "route", "taken")
+    __slots__ = ("amounts", "entries", "headroom", "insists", "mark", "route", "taken")
 
     route: Route
     taken: Sequence[float]  # by unit, as admitted
     amounts: Sequence[float]  # by unit, as windows now count them
     headroom: float | None  # the share to leave free; None in the foreground
+    insists: bool  # its windows have been filling in turn, so all must keep room for it
     entries: Any  # the store's handle
     mark: float  # orders this grant among the server's replies; 0 if no meter is listening
 

@@ -107,7 +107,14 @@ class _Link:
         step: dict[str, Any] = {
             "changes": [(meter(name), type(change).__name__, *change) for name, change in changes],
             "takes": [
-                (id, routes.setdefault(t.route, len(routes) + 1), t.taken, t.headroom, waited)
+                (
+                    id,
+                    routes.setdefault(t.route, len(routes) + 1),
+                    t.taken,
+                    t.headroom,
+                    waited,
+                    t.insists,
+                )
                 for id, t, waited in takes
             ],
             "routes": [

@@ -103,7 +103,8 @@ class Row(Meter):
         own_rank = now - take.waited + (0 if take.ticket.headroom is None else 1e9)
         outranked = now < until and owner != take.id and rank < own_rank
         refusal = self.refusal(need, amount, take.ticket.headroom, now, claimed if outranked else 0)
-        if refusal and refusal.cause != "never" and not outranked and take.waited >= CLAIM_AFTER:
+        blocked = refusal and refusal.cause != "never" and take.waited >= CLAIM_AFTER
+        if (blocked or (take.ticket.insists and self.per)) and not outranked:
             self.claim = [take.id, amount, own_rank, now + CLAIM_FOR]
         self.limit = self.limit_for(need)
         return refusal

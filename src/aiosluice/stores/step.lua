@@ -123,7 +123,7 @@ local function refusal(m, need, amount, headroom, claimed)
   local allowed, fixed, spare = max(limit * share, amount), 0, 0
   if headroom > 0 and limit < INF then
     fixed = headroom * limit
-    spare = now < m.peak_until and max(fixed, m.peak) or fixed
+    spare = now < m.peak_until and m.peak <= allowed - amount and max(fixed, m.peak) or fixed
     if amount + spare > allowed + EPSILON then fixed, spare = 0, 0 end
   end
   local over = m.used + amount + spare + claimed - allowed
@@ -139,7 +139,7 @@ local function refusal(m, need, amount, headroom, claimed)
   end
 end
 
-local function decide(id, route, amounts, headroom, waited)
+local function decide(id, route, amounts, headroom, waited, insists)
   local background, worst = headroom ~= cjson.null, nil
   local rank = now - waited + (background and 1e9 or 0)
   for _, need in ipairs(route) do
@@ -157,7 +157,8 @@ local function decide(id, route, amounts, headroom, waited)
       local claim = m.claim
       local outranked = claim and now < claim.ends and claim.id ~= id and claim.rank < rank
       local cause, wait, sure = refusal(m, need, amount, background and headroom or 0, outranked and claim.amount or 0)
-      if cause and cause ~= "never" and not outranked and waited >= CLAIM_AFTER then
+      local blocked = cause and cause ~= "never" and waited >= CLAIM_AFTER
+      if (blocked or (insists and m.per > 0)) and not outranked then
         m.claim = { id = id, amount = amount, rank = rank, ends = now + CLAIM_FOR }
       end
       if cause and (not worst or sure > worst[5] or (sure == worst[5] and wait > worst[4])) then
