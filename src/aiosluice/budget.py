@@ -14,8 +14,9 @@ from .courier import Courier
 from .errors import NeverFits, WaitTooLong
 from .events import Event, Hook, Kind
 from .limits import SCOPES, Limit, Rate, Slots, check_number, describe, figure
-from .line import LONGEST_PAUSE, Line
+from .line import Line
 from .pacing import Pace, Pacer
+from .shedding import LONGEST_PAUSE
 from .stores import MemoryStore, SharedStore, Store
 from .stores.protocol import Need, Refusal, Route, Scope
 

@@ -50,6 +50,13 @@ class Waiter(Ticket):
     judged: bool  # has been found unable to go at once, and allowed to wait
     timer: asyncio.TimerHandle | None
 
+    def outlook(self, now: float) -> tuple[float, float]:
+        """Its least wait, and its likely one."""
+        queue = self.lane.blocker
+        if queue is None:
+            return 0, inf
+        return queue.outlook(max(0, self.place - self.lane.left), self.taken[queue.need.unit], now)
+
     def reprice(self) -> None:
         """A last chance to change `taken`, just before each offer."""
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from asyncio import AbstractEventLoop
 from bisect import bisect_left, insort
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count, takewhile
@@ -15,13 +13,9 @@ from operator import attrgetter
 
 from .alarm import Alarm
 from .lanes import GONE, GRANTED, OFFERED, WAITING, Lane, Queue, Waiter
+from .shedding import Shedder
 from .stores.protocol import Ledger, Need, Refusal, Ticket
 
-log = logging.getLogger("aiosluice")
-
-LONGEST_PAUSE = 900.0  # a server's order to wait longer needs the caller's `max_wait`
-LONG_WAIT = 10.0  # worth a line in the log
-GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
 BACKGROUND = 1 << 60  # added to a place, which puts it behind every foreground call
 
 _by_order = attrgetter("order")
@@ -43,8 +37,7 @@ class Line:
         self._ready = Queue()  # lanes to be looked at
         self._due: list[Queue] = []  # in order of time
         self._alarm = Alarm(self.lock, self.serve)
-        self._bounded: Counter[tuple[str, bool]] = Counter()  # waiters under a `max_queue`
-        self._logged_at = -inf
+        self.shedder = Shedder(self)
         self._serving = False
 
     def serve(self, now: float) -> None:
@@ -110,11 +103,11 @@ class Line:
             self.serve(now)
         queue = lane.queue
         if waiter.state == WAITING and queue and queue.due is not None and not waiter.judged:
-            self._judge(waiter, queue, now)
+            self.shedder.judge(waiter, queue, now)
             if self._ready.lanes:
                 self.serve(now)
         if waiter.max_wait is not None and waiter.max_wait < inf and waiter.state < GRANTED:
-            waiter.timer = loop.call_at(now + waiter.max_wait, self._time_out, waiter, loop)
+            waiter.timer = loop.call_at(now + waiter.max_wait, self.shedder.time_out, waiter, loop)
         return future
 
     def leave(self, waiter: Waiter, now: float) -> None:
@@ -189,13 +182,13 @@ class Line:
         if queue.due is None or queue.lanes[0].order > waiter.order:
             queue.need, queue.refusal, queue.asked_at = need, refusal, now
             queue.amount = waiter.taken[need.unit]
-            long = self._log_wait(waiter, queue, now)
+            long = self.shedder.log_wait(waiter, queue, now)
             self._set_due(queue, now + min(refusal.wait, self.poll(refusal), long))
         self._park(lane, queue, now)
         ordered = now + refusal.sure
         if refusal.cause == "server" and refusal.sure and ordered > lane.ordered + 0.1:
             lane.ordered = ordered
-            self._judge_all([w for other in queue.lanes for w in other.waiters], queue, now)
+            self.shedder.judge_all([w for other in queue.lanes for w in other.waiters], queue, now)
 
     def put_back(self, waiter: Waiter) -> None:
         """Return an offered call to its place, unless it was cancelled meanwhile."""
@@ -211,14 +204,6 @@ class Line:
         if waiter.insists:
             waiter.insists = False
             self._wake_all(waiter.route.rates)
-
-    def give_up(self, need: Need, wait: float, now: float) -> None:
-        """Pauses of a meter have gone on too long for the calls that set no `max_wait`."""
-        for waiter in self.waiting():
-            if waiter.max_wait is None and (need.meter, need.limit) in waiter.lane.key:
-                why = f"{waiter.budget.name} has refused or failed every call for a long time"
-                self.fail(waiter, waiter.budget.too_long(why, wait, None))
-        self.serve(now)
 
     def waiting(self) -> list[Waiter]:
         return [w for lane in self.lanes.values() for w in lane.waiters if w.state == WAITING]
@@ -237,8 +222,8 @@ class Line:
         waiter.budget.waiting -= 1
         if waiter.insists:
             self._relent(waiter)
-        if waiter.judged and waiter.budget.max_queue is not None:
-            self._bounded[waiter.budget.name, waiter.headroom is None] -= 1
+        if waiter.budget.max_queue is not None:
+            self.shedder.left(waiter)
         if lane.left == lane.joined:
             del self.lanes[lane.key]
         if was_waiting and lane.waiters:
@@ -279,7 +264,7 @@ class Line:
         if queue and queue.due is not None:
             lane.blocker = queue
             fresh = list(takewhile(lambda waiter: not waiter.judged, reversed(lane.waiters)))
-            self._judge_all([lane.waiters[0], *reversed(fresh)], queue, now)
+            self.shedder.judge_all([lane.waiters[0], *reversed(fresh)], queue, now)
 
     def _pass_on(self, lane: Lane) -> None:
         """Wake the next lane of the queue that this one came from, unless it has shut again."""
@@ -313,79 +298,6 @@ class Line:
         queue.due = due
         if due is not None:
             insort(self._due, queue, key=_by_due)
-
-    def _judge_all(self, waiters: list[Waiter], queue: Queue, now: float) -> None:
-        for waiter in waiters:
-            # Once the refused call has been turned away, its refusal says nothing of smaller ones.
-            applies = queue.due is not None or waiter.taken[queue.need.unit] >= queue.amount
-            if waiter.state == WAITING and applies:
-                waiter.lane.blocker = queue
-                self._judge(waiter, queue, now)
-
-    def _judge(self, waiter: Waiter, queue: Queue, now: float) -> None:
-        """Turn a call away now if it is sure to wait too long, or the line is full."""
-        budget, max_wait = waiter.budget, waiter.max_wait
-        if max_wait is not None or queue.refusal.sure > LONGEST_PAUSE:
-            sure, _ = self.outlook(waiter, now)
-            if max_wait is None:
-                too_long = queue.refusal.cause == "server" and sure > LONGEST_PAUSE
-            else:
-                left = waiter.since + max_wait - now
-                too_long = sure > left or left <= 0
-            if too_long:
-                return self._turn_away(waiter, now)
-        if budget.max_queue is not None and not waiter.judged:
-            tally = budget.name, waiter.headroom is None
-            if self._bounded[tally] >= budget.max_queue and not waiter.retry:
-                return self._turn_away(waiter, now, full=True)
-            self._bounded[tally] += 1
-        waiter.judged = True
-        return None
-
-    def outlook(self, waiter: Waiter, now: float) -> tuple[float, float]:
-        queue = waiter.lane.blocker
-        if queue is None:
-            return 0, inf
-        ahead = max(0, waiter.place - waiter.lane.left)
-        return queue.outlook(ahead, waiter.taken[queue.need.unit], now)
-
-    def _turn_away(self, waiter: Waiter, now: float, *, full: bool = False) -> None:
-        queue = waiter.lane.blocker
-        _, likely = self.outlook(waiter, now)
-        budget = waiter.budget
-        why = budget.explain(queue.need, queue.refusal) if queue else "the store has not answered"
-        self.fail(waiter, budget.too_long(why, likely, waiter.max_wait, full=full))
-
-    def _time_out(self, waiter: Waiter, loop: AbstractEventLoop, late: bool = False) -> None:
-        with self.lock:
-            now = loop.time()
-            self.serve(now)  # room that frees up at the deadline is still in time
-            if waiter.state >= GRANTED:
-                return
-            if waiter.judged or late:
-                self._turn_away(waiter, now)
-                self.serve(now)
-            else:
-                waiter.timer = loop.call_later(GRACE, self._time_out, waiter, loop, True)
-
-    def _log_wait(self, waiter: Waiter, queue: Queue, now: float) -> float:
-        """Log a long wait once a lane. Returns the time until this one becomes long."""
-        lane, waited = waiter.lane, now - waiter.since
-        if lane.logged:
-            return inf
-        sure, likely = queue.outlook(0, 0, now)
-        if waiter.max_wait is not None and waited + sure > waiter.max_wait:
-            return inf
-        if waited + sure < LONG_WAIT:
-            return LONG_WAIT - waited
-        lane.logged = True
-        if abs(now - self._logged_at) >= 1:
-            self._logged_at = now
-            length = (
-                f"wait about {likely:.0f} s more" if likely < inf else f"have waited {waited:.0f} s"
-            )
-            log.warning("%s: calls %s", waiter.budget.explain(queue.need, queue.refusal), length)
-        return inf
 
     def set_alarm(self) -> None:
         self._alarm.set((self._due[0].due if self._due else inf) if self.lanes else None)

@@ -146,7 +146,7 @@ def _waits(line: Line, now: float) -> dict[str, tuple[int, float, Literal["count
             last = next((w for w in reversed(lane.waiters) if w.state == WAITING), None)
             if queue := lane.blocker:
                 count, wait, _ = waits.get(queue.need.name, (0, 0, None))
-                likely = line.outlook(last, now)[1] if last else queue.outlook(0, 0, now)[1]
+                likely = last.outlook(now)[1] if last else queue.outlook(0, 0, now)[1]
                 waits[queue.need.name] = (
                     count + lane.joined - lane.left,
                     max(wait, likely),

@@ -4,43 +4,21 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Sequence
 from contextlib import suppress
-from types import MappingProxyType
-from typing import NamedTuple
 
 from ..errors import StoreUnavailable
-from ..line import LONGEST_PAUSE
-from ..providers import Reading, Verdict
-from ..providers.headers import Headers, retry_after
+from ..shedding import LONGEST_PAUSE
 from ..stores.memory import clock
 from ..stores.meter import effective_limit
 from ..stores.protocol import Pause, Shrink
 from .attempt import Attempt
 from .gate import Gate, Trouble
+from .setback import Setback
 
 OUTAGE = 5  # calls that must fail in a row before a 5xx pauses the rest
 BELOW = 0.98  # of the level that drew a 429: where we go on from
 STEEPEST = 0.4  # one wave of 429s leaves us at least this much of our share
 SLIGHT = 0.1  # a use this low is not what drew the 429
-
-
-class Setback(NamedTuple):
-    verdict: Verdict
-    status: int | None = None
-    headers: Headers = MappingProxyType({})
-    body: bytes = b""
-    readings: Sequence[Reading] = ()
-    cause: BaseException | None = None
-
-    def ordered_wait(self) -> float | None:
-        wait = retry_after(self.headers, time.time())
-        if wait is None and self.verdict == "throttled":
-            spent = [
-                r.reset for r in self.readings if r.reset and not r.remaining and not r.refills
-            ]
-            return max(spent, default=None)
-        return wait
 
 
 class Backoff:
@@ -100,7 +78,7 @@ class Backoff:
         )
         if overdue:
             with attempt.line.lock:
-                attempt.line.give_up(attempt.allowance, wait, clock())
+                attempt.line.shedder.give_up(attempt.allowance, wait, clock())
         return wait, paused is not None
 
     def _trouble(self, call: int) -> Trouble:

@@ -6,22 +6,21 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from math import inf
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
-from ..errors import NeverFits, QuotaExhausted, RetriesExhausted, SluiceError, StoreUnavailable
+from ..errors import NeverFits, SluiceError
 from ..limits import check_number, figure
-from ..line import LONGEST_PAUSE, next_place
+from ..line import next_place
 from ..providers import Reply, Request, Verdict
-from ..providers.headers import Headers, request_id
-from ..providers.usage import parse_json
+from ..providers.headers import Headers
+from ..shedding import LONGEST_PAUSE
 from ..stores.memory import clock
 from .attempt import Attempt
-from .backoff import Backoff, Setback
+from .backoff import Backoff
 from .gate import Gate
 from .price import Price
+from .setback import Setback, document
 
 R = TypeVar("R")
 
@@ -29,7 +28,6 @@ R = TypeVar("R")
 Failure = Literal["unsent", "hopeless", "dropped"]
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})
-_SHOWN = 2000  # characters of a refusal's body that an error keeps
 
 
 class Wire(Protocol[R]):
@@ -182,7 +180,7 @@ class Call(Generic[R]):
         readings = provider.readings(headers, time.time())
         if status >= 400:
             body = await wire.peek(response, False)
-            verdict = provider.judge(Reply(status, headers, _document(body)))
+            verdict = provider.judge(Reply(status, headers, document(body)))
             if verdict != "answer":
                 self._acted |= verdict == "failed"
                 setback = Setback(verdict, status, headers, body, readings)
@@ -211,7 +209,7 @@ class Call(Generic[R]):
         if verdict in ("spent", "oversized"):
             attempt.heard(attempt.news(setback.readings, 0, None))
             attempt.finish(charged=self.price.refused(attempt.amounts))
-            raise self._final_refusal(setback, attempt)
+            raise setback.final(gate.provider.name, attempt)
         self._attempts += 1
         self._failures += backoff.counts(setback)
         wait, paused = backoff.failed(setback, self._order, max(1, self._failures))
@@ -232,7 +230,10 @@ class Call(Generic[R]):
             unsent = verdict == "unavailable" and setback.status is None and attempt.sends <= 1
             attempt.finish(charged=[0] * len(attempt.amounts) if unsent else None)
         if last or self.last_chance:
-            raise await self._exhausted(setback, attempt, wire.replayable) from setback.cause
+            error = await setback.exhausted(
+                gate.provider.name, attempt, self._attempts, wire.replayable
+            )
+            raise error from setback.cause
         gate.budget.emit("retried", self.price.model, seconds=wait, status=setback.status)
         self._landed()
         if not paused:
@@ -260,53 +261,3 @@ class Call(Generic[R]):
             raise self.gate.budget.too_long(why, seconds, self.max_wait)
         self._spend(seconds)
         await asyncio.sleep(seconds)
-
-    def _facts(self, setback: Setback) -> dict[str, Any]:
-        text, key = setback.body[:100_000].decode(errors="replace"), self._scope[0]
-        found = request_id(setback.headers) or Reply(0, {}, _document(setback.body)).error.get(
-            "request_id"
-        )
-        body = (text.replace(key, "<key>") if key else text)[:_SHOWN]
-        return {"status": setback.status, "body": body, "request_id": found}
-
-    def _final_refusal(self, setback: Setback, attempt: Attempt) -> SluiceError:
-        facts = self._facts(setback)
-        said = f"{self.gate.provider.name} answered {setback.status}: {facts['body'][:300]!r}."
-        if setback.verdict == "spent":
-            return QuotaExhausted(f"{said} Waiting will not help: add credit or budget.", **facts)
-        needed = attempt.taken[self.gate.budget.units.get("tokens", 0)]
-        return NeverFits(
-            f"{said} Make the call smaller.", unit="tokens", needed=needed, limit=inf, **facts
-        )
-
-    async def _exhausted(self, setback: Setback, attempt: Attempt, replayable: bool) -> SluiceError:
-        facts, count = self._facts(setback), {}
-        with suppress(StoreUnavailable):
-            needs = attempt.route.needs[:-1]
-            states = await attempt.line.ledger.read([need.name for need in needs])
-            count = {
-                str(limit): state.used
-                for limit, state in zip(self.gate.budget.limits, states, strict=False)
-            }
-        last = (
-            f"{setback.status}: {facts['body'][:300]!r}"
-            if setback.status
-            else type(setback.cause).__name__
-        )
-        ours = "; ".join(f"{figure(used)} of {limit}" for limit, used in count.items())
-        advice = "Try again later."
-        if not replayable:
-            advice = (
-                "Its body is a stream that cannot be read twice: give bytes or a seekable file."
-            )
-        return RetriesExhausted(
-            f"{self.gate.provider.name} failed {self._attempts} attempt(s), the last with {last}. "
-            f"{f'Our count was {ours}. ' if ours else ''}{advice}",
-            attempts=self._attempts,
-            count=count,
-            **facts,
-        )
-
-
-def _document(body: bytes) -> Mapping[str, Any]:
-    return document if isinstance(document := parse_json(body), dict) else {}

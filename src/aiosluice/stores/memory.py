@@ -64,6 +64,13 @@ class Window(Meter):
             self.claim = None
         self.forget(now)
 
+    def kept_from(self, ticket: Ticket) -> float:
+        """The room that a ticket must leave. A background call's claim binds no foreground call."""
+        if self.claim is None or ticket.insists:
+            return 0
+        owner, amount = self.claim
+        return amount if owner.headroom is None or ticket.headroom is not None else 0
+
     def time_to_free(self, amount: float, now: float) -> float:
         if not self.per:
             return min((entry[0] for entry in self.notes.values() if entry[1]), default=inf) - now
@@ -134,7 +141,7 @@ class MemoryStore(Store):
                 window: Window = need.meter
                 window.expire(now)
                 wanted.append((window, need, amount))
-                claimed = window.claim[1] if window.claim and not ticket.insists else 0
+                claimed = window.kept_from(ticket)
                 if refusal := window.refusal(need, amount, ticket.headroom, now, claimed):
                     refusals.append(refusal)
         if refusals:
