@@ -145,6 +145,8 @@ class AiohttpWire:
                 self.check = check
             self._most_hops = options.pop("max_redirects", 10) or sys.maxsize
             self._most_hops *= bool(options.pop("allow_redirects", True))
+        options["headers"] = self.headers
+        options["allow_redirects"] = options["raise_for_status"] = False
         self.withheld: tuple[str, ...] = ()  # headers that not even the client's defaults may add
         self.history: tuple[ClientResponse, ...] = ()
 
@@ -197,18 +199,12 @@ class AiohttpWire:
                 return send(request)
 
             options = {**options, "middlewares": (*(theirs or ()), count)}
-        return self.http.request(
-            self.method,
-            self.url,
-            headers=self.headers,
-            data=data,
-            allow_redirects=False,
-            raise_for_status=False,
-            **options,
-        )
+        options["data"] = data
+        return self.http._request(self.method, self.url, **options)
 
     def head(self, response: ClientResponse) -> tuple[int, Headers]:
-        response._history = self.history
+        if self.history:
+            response._history = self.history
         return response.status, response.headers
 
     def follow(self, response: ClientResponse) -> bool:

@@ -109,6 +109,7 @@ class Session:
             max_queue=max_queue,
             on_event=on_event,
         )
+        self._signature = _Secret(provider.auth.prefix + (api_key or ""))
         self._origin = origin_of(base)
         self._gate = self._gates[self._origin]
         self._http, self._http_options = http, None if http else http_options
@@ -275,9 +276,12 @@ class Session:
         elif origin != self._origin:
             wire.inherit_none(auth.header)
             return None
-        elif key := key or self._key:
+        elif key:
             headers[auth.header] = _Secret(auth.prefix + key)
             return key
+        elif self._key:
+            headers[auth.header] = self._signature
+            return self._key
         elif not (signature := wire.http.headers.get(auth.header, "")):
             return None
         headers[auth.header] = _Secret(signature)

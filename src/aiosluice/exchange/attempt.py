@@ -60,8 +60,6 @@ class Attempt(Permit):
         self, readings: Sequence[Reading], status: int, retry_in: float | None
     ) -> list[tuple[Need, Change]]:
         """What a reply changes. A reading tightens the window that it describes, if we have it."""
-        if not readings and not self.mark:
-            return []
         heard: dict[Need, Change] = {}
         for reading in readings:
             window = reading.window or self._gate.provider.window
@@ -92,10 +90,6 @@ class Attempt(Permit):
                 line.ledger.apply(need, change, clock())
             if line.queues:
                 line.freed(self.route.needs if changes else allowance, clock())
-
-    def read_usage(self) -> None:
-        if self._gate.provider.tokens and (self._price.prompt or any(self.taken[1:])):
-            self.reader = UsageReader()
 
     def finish(self, complete: bool = False, charged: Sequence[float] | None = None) -> None:
         """The reply's body has ended, or was cut. Without usage the reservation stands."""

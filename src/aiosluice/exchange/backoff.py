@@ -61,7 +61,7 @@ class Backoff:
                 if trouble.waves <= self.attempt.wave:
                     trouble.waves, trouble.least_share = trouble.waves + 1, 0
                 paused, failures = attempt.allowance, trouble.waves
-                if setback.verdict != "throttled":  # looking costs a server that is down nothing
+                if setback.verdict != "throttled":  # so that its end is soon noticed
                     failures = min(failures, max(1, retry.attempts - 1))
                 overdue = clock() - trouble.began > LONGEST_PAUSE
         wait = retry.delay(failures, random.random())

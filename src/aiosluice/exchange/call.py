@@ -12,8 +12,9 @@ from typing import Generic, Literal, Protocol, TypeVar
 from ..errors import NeverFits, SluiceError
 from ..limits import check_number, figure
 from ..line import next_place
-from ..providers import Reply, Request, Verdict
+from ..providers import Reading, Reply, Request, Verdict
 from ..providers.headers import Headers
+from ..providers.usage import UsageReader
 from ..shedding import LONGEST_PAUSE
 from ..stores.memory import clock
 from .attempt import Attempt
@@ -164,41 +165,50 @@ class Call(Generic[R]):
             raise
         self.sent = True
         try:
-            if await self._read(wire, attempt, response):
-                wire.watch(response, attempt)
-                return response
+            status, headers = wire.head(response)
+            readings = gate.provider.readings(headers, time.time())
+            verdict = "answer"
+            if status >= 400:
+                body = await wire.peek(response, False)
+                verdict = gate.provider.judge(Reply(status, headers, document(body)))
+            if verdict != "answer":
+                self._acted |= verdict == "failed"
+                setback = Setback(verdict, status, headers, body or b"", readings)
+                if await self._again(wire, attempt, setback, response):
+                    return None
+            else:
+                self._answered(attempt, status, readings)
+                if (
+                    price.fit
+                    and status < 300
+                    and self._cut(attempt, await wire.peek(response, True))
+                ):
+                    wire.discard(response)
+                    return None
+            wire.watch(response, attempt)
         except BaseException:
             wire.discard(response)
             raise
-        wire.discard(response)
-        return None
+        return response
 
-    async def _read(self, wire: Wire[R], attempt: Attempt, response: R) -> bool:
-        """True if the response is the caller's."""
-        provider = self.gate.provider
-        status, headers = wire.head(response)
-        readings = provider.readings(headers, time.time())
-        if status >= 400:
-            body = await wire.peek(response, False)
-            verdict = provider.judge(Reply(status, headers, document(body)))
-            if verdict != "answer":
-                self._acted |= verdict == "failed"
-                setback = Setback(verdict, status, headers, body, readings)
-                return not await self._again(wire, attempt, setback, response)
-        self._acted |= status < 307 or status >= 500
+    def _answered(self, attempt: Attempt, status: int, readings: list[Reading]) -> None:
         if self.keep_slots:
+            self._acted |= status < 307 or status >= 500
             self._keep(attempt)
         if self.gate.lore.troubles:
             Backoff(self.gate, attempt).succeeded()
-        attempt.heard(attempt.news(readings, status, None))
-        if status < 300:
-            attempt.read_usage()
-            if self.price.fit and self.price.was_cut(body := await wire.peek(response, True)):
-                assert attempt.reader
-                attempt.reader.feed(body)
-                attempt.finish(complete=True)
-                self._landed()
-                return False
+        attempt.heard(attempt.news(readings, status, None) if readings or attempt.mark else ())
+        if status < 300 and self.price.metered:
+            attempt.reader = UsageReader()
+
+    def _cut(self, attempt: Attempt, body: bytes) -> bool:
+        """Whether our own ceiling cut the answer, in which case the attempt is over."""
+        if not self.price.was_cut(body):
+            return False
+        assert attempt.reader
+        attempt.reader.feed(body)
+        attempt.finish(complete=True)
+        self._landed()
         return True
 
     async def _again(

@@ -67,6 +67,7 @@ class Price:
         self._base = base
         if self._rules:
             self._read(request, tokens is None and not (cost and "tokens" in cost))
+        self.metered = bool(self.prompt or (self._rules and any(base[1:])))  # its usage is wanted
 
     def _read(self, request: Request, estimate: bool) -> None:
         rules, lore = self._rules, self._gate.lore

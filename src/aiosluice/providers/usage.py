@@ -31,62 +31,67 @@ def parse_json(body: bytes) -> Any:
         return None
 
 
-def _merge(fields: dict[str, int], report: dict[str, Any]) -> None:
-    for name, count in report.items():
-        if type(count) is int and fields.get(name, 0) <= count < 10**15:
-            fields[name] = count
-
-
 class UsageReader:
     """Of a stream's reports it keeps each field's highest, as their counts are cumulative."""
 
-    __slots__ = ("_chunks", "_fields", "_plain", "_size", "_tail")
+    __slots__ = ("_chunks", "_plain", "_report", "_size")
 
     def __init__(self) -> None:
         self._chunks: list[bytes] = []
         self._size = 0
         self._plain: bool | None = None  # one JSON object, and not a stream
-        self._tail = b""
-        self._fields: dict[str, int] = {}
+        self._report: dict[str, Any] = {}
 
     def feed(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
         self._size += len(chunk)
         if self._size > _BATCH:
-            self._scan()
+            # The tail is read twice, which does no harm, so that an object may straddle two scans.
+            self._chunks, self._size = [self._scan()[-_SPAN:]], 0
 
-    def _scan(self) -> None:
-        # The tail is read twice, which does no harm, so that an object may straddle two scans.
-        data = self._tail + b"".join(self._chunks)
-        self._chunks, self._size, self._tail = [], 0, data[-_SPAN:]
-        if self._plain is None and data:
-            self._plain = data[:64].lstrip().startswith(b"{")
-        fields, at, found = self._fields, 0, 0
+    def _scan(self) -> bytes:
+        data = b"".join(self._chunks)
+        plain = self._plain = self._plain or (
+            self._plain is None and data[:16].lstrip()[:1] == b"{"
+        )
+        at = found = 0
         while match := _USAGE.search(data, at):
             at, found = match.end(), found + 1
-            text = data[at - 1 : at + _SPAN].decode("latin-1").replace("\ndata:", "")
+            text = data[at - 1 : at + _SPAN].decode("latin-1")
             try:
-                report = _decode(text)[0]
+                report = _decode(text if plain else text.replace("\ndata:", ""))[0]
             except (ValueError, RecursionError):
                 continue
-            if self._plain:  # any other is a part of the answer, such as a tool's arguments
-                fields.clear()
-            _merge(fields, report)
-        if found > 1 and self._plain and isinstance(whole := parse_json(data), dict):
-            fields.clear()
-            _merge(fields, whole["usage"] if isinstance(whole.get("usage"), dict) else {})
+            if not plain:
+                counts = {
+                    name: _count(value) for name, value in report.items() if type(value) is int
+                }
+                report = self._report | {
+                    n: max(c, self._report.get(n, 0)) for n, c in counts.items()
+                }
+            self._report = report
+        # In one object, all reports but one are a part of the answer, such as a tool's arguments.
+        if found > 1 and plain and isinstance(whole := parse_json(data), dict):
+            self._report = whole["usage"] if isinstance(whole.get("usage"), dict) else {}
+        return data
 
     def result(self, complete: bool) -> tuple[Usage | None, bool]:
         """The usage seen, and whether it is final. A cut stream's is only after its last event."""
-        self._scan()
-        get = self._fields.get
-        prompt = get("prompt_tokens") or get("input_tokens")
-        completion = get("completion_tokens", get("output_tokens"))
-        total = get("total_tokens")
-        if total is None and prompt is None and "input_tokens" not in self._fields:
-            return None, False
-        cached = get("cache_read_input_tokens", 0)
-        prompt = (prompt or 0) + cached + get("cache_creation_input_tokens", 0)
-        whole = total is not None or completion is not None
-        usage = Usage(prompt, completion or 0, total or prompt + (completion or 0), cached)
-        return usage, whole and (complete or bool(_LAST_EVENT.search(self._tail)))
+        data, report = self._scan(), self._report
+        get = report.get
+        prompt, total = get("prompt_tokens"), _count(get("total_tokens"))
+        completion, cached = get("completion_tokens"), 0
+        if prompt is None:
+            prompt, completion = get("input_tokens"), get("output_tokens")
+            if type(prompt) is not int and not total:
+                return None, False
+            cached = _count(get("cache_read_input_tokens"))
+            prompt = _count(prompt) + cached + _count(get("cache_creation_input_tokens"))
+        final = bool(total) or type(completion) is int
+        prompt, completion = _count(prompt), _count(completion)
+        usage = Usage(prompt, completion, total or prompt + completion, cached)
+        return usage, final and (complete or bool(_LAST_EVENT.search(data[-_SPAN:])))
+
+
+def _count(value: Any) -> int:
+    return value if type(value) is int and 0 <= value < 10**15 else 0
