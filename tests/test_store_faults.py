@@ -231,3 +231,13 @@ async def test_calls_that_fail_during_an_outage_leave_nothing_behind(redis_serve
     line = limiter._budget.line_for(asyncio.get_running_loop())
     await limiter.aclose()
     assert len(line.ledger.changes) + len(line._ready.lanes) <= 600
+
+
+async def test_a_relative_sqlite_url_follows_the_working_directory(tmp_path, monkeypatch):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        limiter = Limiter(Rate(1), store="sqlite:///budgets.db", name="n")
+        await admit(limiter, max_wait=0)
+        await limiter.aclose()
+        assert (tmp_path / name / "budgets.db").exists()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from .memory import MemoryStore
@@ -22,6 +23,8 @@ def open_store(store: StoreLike) -> Store:
     if isinstance(store, Store):
         return store
     if isinstance(store, str):
+        if (path := store.removeprefix("sqlite:///")) not in (store, "", ":memory:"):
+            store = f"sqlite:///{Path(path).absolute()}"
         return _by_url.get(store) or _by_url.setdefault(store, _from_url(store))
     if not hasattr(store, "evalsha"):
         raise TypeError(
