@@ -161,5 +161,5 @@ async def test_mistakes_are_named(monkeypatch):
     with pytest.raises(TypeError, match="not iterable"):
         await collect(nap, 7)
     monkeypatch.setitem(sys.modules, "rich.console", None)
-    with pytest.raises(ImportError, match=r"aiosluice\[cli\]"):
+    with pytest.raises(ImportError, match="`cli` extra"):
         await collect(nap, [1], progress=True)

@@ -9,7 +9,7 @@ def main() -> None:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("click", "rich"):
             raise
-        sys.exit("The aiosluice command needs the cli extra: pip install 'aiosluice[cli]'")
+        sys.exit("The aiosluice command needs the cli extra. In a clone: pip install '.[cli]'")
     cli(prog_name="aiosluice")
 
 

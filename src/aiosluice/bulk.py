@@ -137,7 +137,7 @@ def _progress_bar(items: object, wanted: bool) -> Iterator[Callable[[], None]]:
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
     except ImportError as error:
-        raise ImportError("progress=True needs rich: pip install 'aiosluice[cli]'") from error
+        raise ImportError("progress=True needs the `cli` extra of aiosluice") from error
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task("", total=operator.length_hint(items) or None)
