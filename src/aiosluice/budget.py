@@ -154,11 +154,11 @@ class Budget:
         digest = key and hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()[:16]
         values = dict(zip(SCOPES, (digest, model, account), strict=True))
         self.store.tend(self, now)
-        needs = [self._need(index, limit, values, now) for index, limit in enumerate(self.limits)]
+        needs = [self._need(index, limit, values) for index, limit in enumerate(self.limits)]
         route = self.routes[scope] = Route(needs, now)
         return route
 
-    def _need(self, index: int, limit: Limit, values: dict[str, str | None], now: float) -> Need:
+    def _need(self, index: int, limit: Limit, values: dict[str, str | None]) -> Need:
         per, scope = float(limit.per), {name: values[name] for name in limit.scope}
         name = json.dumps(
             [self.name, ALLOWANCE if limit is self.allowance else limit.unit, per, scope]
@@ -169,7 +169,7 @@ class Budget:
         probe = self._probe and limit is self.allowance
         small = max(1.0, self.headroom * limit.limit) if per and self.headroom else inf
         return Need(
-            meter=self.store.meter(name, per, now),
+            meter=self.store.meter(name, per),
             name=name,
             index=index,
             unit=self.units[limit.unit],

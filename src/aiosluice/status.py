@@ -49,7 +49,7 @@ class LimitStatus:
             who = f"{self.waiting:,} waiting" if self.waiting else "paused"
             why = "on our count" if self.cause == "count" else "on the server's order"
             parts.append(f"{who} {why}" + (f", about {self.wait:.0f} s" if self.wait else ""))
-        return _printable(f"{self.scope}: " if self.scope else "") + "; ".join(parts)
+        return escape(f"{self.scope}: " if self.scope else "") + "; ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Status:
 
     def __str__(self) -> str:
         pressing = sorted(self.limits, key=lambda limit: not limit.cause)
-        lines = [_printable(self.name), *map(str, pressing[:SHOWN])]
+        lines = [escape(self.name), *map(str, pressing[:SHOWN])]
         if len(pressing) > SHOWN:
             lines.append(f"and {len(pressing) - SHOWN:,} more")
         if self.repeats:
@@ -75,7 +75,8 @@ class Status:
         return "\n  ".join(lines)
 
 
-def _printable(text: str) -> str:
+def escape(text: str) -> str:
+    """Spell out control characters, so that text stays text in a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

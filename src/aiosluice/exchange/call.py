@@ -83,7 +83,7 @@ class Call(Generic[R]):
         self._order = self._attempts = self._failures = 0
         self.sent = self._acted = False  # some attempt has left; some may have taken effect
         self.last_chance = False  # nobody waits for the outcome any more, so do not try again
-        self.keep_slots: Callable[[Attempt], None] | None = None  # if the call may have acted
+        self.keep_slots: Callable[[], None] | None = None  # if the call may have acted
 
     async def run(self, wire: Wire[R]) -> R:
         gate, price = self.gate, self.price
@@ -161,7 +161,7 @@ class Call(Generic[R]):
             verdict: Verdict = "unavailable" if failure == "unsent" else "failed"
             if failure and await self._again(wire, attempt, Setback(verdict, cause=error)):
                 return None
-            self._keep(attempt)
+            self._keep()
             raise
         self.sent = True
         try:
@@ -194,7 +194,7 @@ class Call(Generic[R]):
     def _answered(self, attempt: Attempt, status: int, readings: list[Reading]) -> None:
         if self.keep_slots:
             self._acted |= status < 307 or status >= 500
-            self._keep(attempt)
+            self._keep()
         if self.gate.lore.troubles:
             Backoff(self.gate, attempt).succeeded()
         attempt.heard(attempt.news(readings, status, None) if readings or attempt.mark else ())
@@ -228,7 +228,7 @@ class Call(Generic[R]):
         safe = verdict != "failed" or self._may_repeat()
         last = self._failures >= gate.retry.attempts or self.last_chance or not wire.replayable
         if last or not safe:
-            self._keep(attempt)
+            self._keep()
         if not safe:
             return False
         if response is not None:
@@ -257,9 +257,9 @@ class Call(Generic[R]):
         keyed = "idempotency-key" in self._headers or "x-idempotency-key" in self._headers
         return keyed or self._request.method in IDEMPOTENT or self.gate.provider.resend
 
-    def _keep(self, attempt: Attempt) -> None:
+    def _keep(self) -> None:
         if self._acted and self.keep_slots:
-            self.keep_slots(attempt)
+            self.keep_slots()
 
     def _landed(self) -> None:
         if self._in_flight:

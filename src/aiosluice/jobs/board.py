@@ -77,10 +77,9 @@ class Board:
     def end(self, job_id: str, how: str) -> None:
         self.put(_entry("job", job_id), 0, ENDED_FOR, how)
 
-    async def look(self) -> View:
+    async def look(self) -> None:
         names = [need.name for need in (self._slots, *self._rates)]
         self.view = self._view(await self._line.ledger.read(names))
-        return self.view
 
     def _view(self, states: list[MeterState]) -> View:
         slots, now = states[0], clock()

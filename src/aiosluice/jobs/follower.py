@@ -149,7 +149,7 @@ class Follower:
 
         def prepare(call: Call[Any]) -> None:
             call.last_chance = bool(submission.call and submission.call.last_chance)
-            call.keep_slots = lambda _: board.put(unknown, 1, rules.lapse, "submitted")
+            call.keep_slots = lambda: board.put(unknown, 1, rules.lapse, "submitted")
             submission.call = call
 
         with suppress(StoreUnavailable), anyio.move_on_after(TICK / 2):  # the send will report it
@@ -194,7 +194,14 @@ class Follower:
         self._see(watch, document)
 
     def _watch(
-        self, job_id: str, rules: Jobs, note: dict[str, Any], options: dict[str, Any], **how: bool
+        self,
+        job_id: str,
+        rules: Jobs,
+        note: dict[str, Any],
+        options: dict[str, Any],
+        *,
+        timed: bool = False,
+        adopted: bool = False,
     ) -> Watch:
         if watch := self._watches.get(job_id):
             return watch
@@ -202,8 +209,8 @@ class Follower:
         began = clock() - max(0, time.time() - note["since"])
         options = {name: options[name] for name in _FOR_POLLS if name in options}
         watch = Watch(Job(job_id, rules), self._board(options), rules, note, options, began)
-        watch.timed, watch.adopted = how.get("timed", False), how.get("adopted", False)
-        watch.alive = not watch.adopted
+        watch.timed, watch.adopted = timed, adopted
+        watch.alive = not adopted
         self._watches[job_id] = watch
         self._renew(watch)
         watch.task = self._spawn(self._follow(watch))

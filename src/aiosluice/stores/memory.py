@@ -222,7 +222,7 @@ class MemoryStore(Store):
                 states.append(window.state(name, now)._replace(notes=notes))
             return states
 
-    def meter(self, name: str, per: float, now: float) -> Window:
+    def meter(self, name: str, per: float) -> Window:
         window = self._windows.get(name)
         if window is None:
             window = self._windows[name] = Window(per)

@@ -166,7 +166,7 @@ class Store:
         self.local: dict[Hashable, Any] = {}  # what the layers above keep with it in this process
         self.lost_at = -inf  # when it was last seen to have lost its data
 
-    def meter(self, name: str, per: float, now: float) -> Hashable:
+    def meter(self, name: str, per: float) -> Hashable:
         return name
 
     def tend(self, owner: HasRoutes, now: float) -> None:

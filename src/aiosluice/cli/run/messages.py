@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import click
 
+from ...status import escape
+
 
 class Refusal(click.ClickException):
     """The run cannot start. Nothing was sent."""
@@ -17,8 +19,7 @@ class Refusal(click.ClickException):
 
 def printable(text: str, width: int = 500) -> str:
     """Spell out control characters, and cut to about `width`."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:width])
-    return shown + "..." * (len(text) > width)
+    return escape(text[:width]) + "..." * (len(text) > width)
 
 
 def say(text: str) -> None:

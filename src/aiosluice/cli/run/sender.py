@@ -17,6 +17,7 @@ import anyio
 
 from ...bulk import bulk
 from ...errors import NeverFits, QuotaExhausted, RetriesExhausted, SluiceError
+from ...providers.headers import request_id
 from ...session import Session
 from .inputs import Call, Calls
 from .messages import say
@@ -120,13 +121,12 @@ class Sender:
 
     def _answered(self, call: Call, response: aiohttp.ClientResponse, text: str) -> None:
         status = response.status
-        request_id = response.headers.get("x-request-id") or response.headers.get("request-id")
         state = SAVED if status < 300 else UNKNOWN if status in MAY_HAVE_RUN else REFUSED
         # A 403 may be about one row or one model, so it stops only a run that has saved nothing.
         if status in (401, 402) or (status == 403 and not self._results.counts[SAVED]):
             self._stop(f"the server answered {status}. Check AIOSLUICE_API_KEY and its credit.")
         reason = "" if state == SAVED else f"HTTP {status} {text}"
-        self._save(call, state, _response(status, request_id, text), reason)
+        self._save(call, state, _response(status, request_id(response.headers), text), reason)
 
     def _failed(self, call: Call, error: Exception) -> None:
         state, response = REFUSED, None
