@@ -407,3 +407,16 @@ def test_a_dropped_call_is_not_sent_again_even_where_the_preset_would(job):
     job.replies = {2: "drop"}
     job.run("--provider", "openai")
     assert (job.errors(), job.seen) == (saved(5) | {2: "outcome_unknown"}, once(5))
+
+
+@unix
+@pytest.mark.parametrize("stop", [signal.SIGTERM, 9])
+def test_a_stop_between_attempts_remembers_that_one_may_have_run(job, stop):
+    job.rows(1)
+    job.replies = {1: (500, {})}
+    process = job.start("--provider", "userbot", "--requests", "1", "--per", "3600")
+    job.wait_for(1)
+    time.sleep(0.2)
+    process.send_signal(stop)
+    process.communicate()
+    assert (job.run().exit_code, job.errors(), job.seen) == (1, {1: "outcome_unknown"}, once(1))

@@ -9,6 +9,7 @@ import sqlite3
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,14 +18,14 @@ import aiohttp
 import click
 from click import option
 
-from ... import Event, Rate, Session, SluiceError, providers
+from ... import Rate, Session, SluiceError, providers
 from ...bulk import CONCURRENCY
 from .display import summarize, watch
 from .forecast import forecast
 from .inputs import Calls, Recipe
 from .messages import Refusal, printable
 from .results import SAVED, Results
-from .sender import Sender
+from .sender import Sender, note_event
 from .table import Table
 
 PRESETS = ("userbot", "userbot-platform", "samsa", "backresto", "openai", "anthropic")
@@ -78,13 +79,10 @@ def run(**options: Any) -> None:
 
 async def _run(given: SimpleNamespace, key: str) -> bool:
     events = Counter[str]()
-
-    def count(event: Event) -> None:
-        events["no reply" if event.kind == "retried" and not event.status else event.kind] += 1
-
+    hook = partial(note_event, events)
     # asyncio's handler acts only at an await, and checking a large input has none.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    settings: dict[str, Any] = {"api_key": key or None, "store": given.store, "on_event": count}
+    settings: dict[str, Any] = {"api_key": key or None, "store": given.store, "on_event": hook}
     if given.timeout:
         settings["timeout"] = aiohttp.ClientTimeout(given.timeout)
     if given.provider == "anthropic":

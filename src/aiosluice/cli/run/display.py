@@ -59,7 +59,7 @@ async def watch(api: Session, results: Results, events: Counter[str]) -> None:
 
 def summarize(results: Results, events: Counter[str], stopped: str | None) -> None:
     if stopped:
-        say(f"Stopped: {results.hide_key(stopped)}")
+        say(f"Stopped: {results.redactor.text(stopped)}")
     say(f"{results.counts[SAVED]:,} of {sum(results.counts):,} rows saved in {results.path}")
     say(f"This run: {events['admitted']:,} requests, {events['throttled']:,} x 429")
     if results.cut:

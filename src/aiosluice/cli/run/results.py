@@ -17,6 +17,8 @@ from typing import Any
 
 from .inputs import Call, Calls
 from .messages import Refusal
+from .redaction import Redactor
+from .replies import Reply
 
 VERSION = 1  # of the journal, and of the output, where each line's id carries it
 APPLICATION = int.from_bytes(b"slce")
@@ -37,10 +39,9 @@ class Results:
         self.counts = [calls.count, 0, 0, 0]
         self.named: dict[int, list[str]] = {REFUSED: [], UNKNOWN: []}
         self.cut = 0
+        self.redactor = Redactor(key)
         self._journal = journal
         self._calls = calls
-        # Servers echo keys in errors. A placeholder such as "x" or "123" would match honest text.
-        self._key = json.dumps(key)[1:-1] if len(key) >= 8 and not key.isdigit() else None
         self._file = path.open("ab", buffering=0)
 
     @classmethod
@@ -63,16 +64,19 @@ class Results:
         change = "REPLACE INTO sent VALUES (?)" if sent else "DELETE FROM sent WHERE row = ?"
         self._journal.execute(change, (row,))
 
-    def save(self, call: Call, state: int, response: Any = None, reason: str = "") -> int:
+    def save(self, call: Call, state: int, reply: Reply | None = None, reason: str = "") -> int:
         """Append a row's line, and return its size."""
-        reason = self.hide_key(reason)[:500]
-        record = {
-            "id": f"aiosluice-v{VERSION}-{self._calls.fingerprint}-{call.row}",
-            "custom_id": call.custom_id,
-            "response": response,
-            "error": None if state == SAVED else {"code": CODES[state], "message": reason},
-        }
-        line = f"{self.hide_key(json.dumps(record))}\n".encode()
+        error = None
+        if state != SAVED:
+            error = {"code": CODES[state], "message": self.redactor.text(reason)[:500]}
+        line = (
+            f'{{"id": "aiosluice-v{VERSION}-{self._calls.fingerprint}-{call.row}", '
+            f'"custom_id": {json.dumps(call.custom_id)}, '
+            f'"response": {reply.to_json(self.redactor) if reply else "null"}, '
+            f'"error": {json.dumps(error)}}}\n'
+        ).encode()
+        response = reply and {"body": reply.document}
+        record = {"custom_id": call.custom_id, "response": response, "error": error}
         try:
             self._journal.execute("UPDATE run SET last = ?", (line,))
         finally:
@@ -83,9 +87,6 @@ class Results:
                 raise
             self._count(call.row, state, record)
         return len(line)
-
-    def hide_key(self, text: str) -> str:
-        return text.replace(self._key, "[API key]") if self._key else text
 
     def _append(self, line: bytes) -> None:
         written = 0

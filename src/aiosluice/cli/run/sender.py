@@ -1,7 +1,6 @@
 """Sending the rows that are left, and stopping without losing what is paid for."""
 
 import asyncio
-import json
 import shutil
 import signal
 import sqlite3
@@ -9,22 +8,27 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import aiohttp
 import anyio
 
 from ...bulk import bulk
 from ...errors import NeverFits, QuotaExhausted, RetriesExhausted, SluiceError
+from ...events import Event
 from ...providers.headers import request_id
 from ...session import Session
 from .inputs import Call, Calls
 from .messages import say
+from .outcomes import judge_reply, may_have_run
+from .replies import Reply
 from .results import REFUSED, SAVED, TODO, UNKNOWN, Results
 
 JSON = {"Content-Type": "application/json"}
-MAY_HAVE_RUN = (500, 502, 504)
+OVERLOADED = 529  # It is retried where a preset knows that it means no work was done.
+UNSENT = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
 MOST_UNKNOWN = 100  # in a row; each may be billed for nothing
 PATIENCE = 5  # seconds to keep trying a server that has never answered
 SPARE = 2_000_000  # bytes; room for the journal's log to grow
@@ -32,6 +36,32 @@ SPARE = 2_000_000  # bytes; room for the journal's log to grow
 
 class _Stopped(Exception):
     """Holds back an attempt that was admitted as the run stopped."""
+
+
+@dataclass(slots=True)
+class _Earlier:
+    """What a row's earlier requests in this run may have done, which its last does not show."""
+
+    failed: bool = False  # One drew a 5xx that may have come after the work.
+    redirected: bool = False  # One was redirected, perhaps to the result of the work.
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.failed or self.redirected
+
+
+_earlier = ContextVar[_Earlier]("earlier")
+
+
+def note_event(events: Counter[str], event: Event) -> None:
+    """The session's hook. A retry is reported in the task of the row that it belongs to."""
+    events["no reply" if event.kind == "retried" and not event.status else event.kind] += 1
+    if event.kind == "retried" and _failed_after_work(event.status):
+        _earlier.get().failed = True
+
+
+def _failed_after_work(status: int | None) -> bool:
+    return may_have_run(status) and status != OVERLOADED
 
 
 class Sender:
@@ -78,13 +108,15 @@ class Sender:
     async def _send(self, call: Call) -> None:
         if self.stopped:
             return
-        scope = anyio.CancelScope()
+        scope, earlier = anyio.CancelScope(), _Earlier()
+        _earlier.set(earlier)
 
         def in_flight(leaving: bool) -> None:
             if leaving and self.stopped:
                 raise _Stopped
-            self._results.mark(call.row, leaving)
+            self._results.mark(call.row, leaving or earlier.may_have_run)
             if leaving:
+                earlier.redirected |= call.row in self._flying
                 self._waiting.discard(scope)
                 self._flying.add(call.row)
             else:
@@ -109,51 +141,51 @@ class Sender:
         options = {"headers": headers, "background": self._background, "in_flight": in_flight}
         try:
             async with self._api.request(call.method, call.url, data=body, **options) as response:
-                text = (await response.read()).decode(errors="replace")
+                data, text = await response.read(), await response.text(errors="replace")
         except (SluiceError, aiohttp.ClientError, TimeoutError) as error:
             self._failed(call, error)
         except BaseException:
             if call.row in self._flying:
                 self._save(call, UNKNOWN, None, "abandoned in flight")
+            elif _earlier.get().may_have_run:
+                self._save(call, UNKNOWN, None, "stopped after an attempt that may have run")
             raise
         else:
-            self._answered(call, response, text)
+            reply = Reply(response.status, request_id(response.headers), data, text)
+            self._answered(call, reply, *judge_reply(call.method, response, reply))
 
-    def _answered(self, call: Call, response: aiohttp.ClientResponse, text: str) -> None:
-        status = response.status
-        state = SAVED if status < 300 else UNKNOWN if status in MAY_HAVE_RUN else REFUSED
+    def _answered(self, call: Call, reply: Reply, state: int, why: str) -> None:
+        status = reply.status
+        if state == REFUSED and _earlier.get().failed:
+            state, why = UNKNOWN, "after an attempt that may have run"
         # A 403 may be about one row or one model, so it stops only a run that has saved nothing.
         if status in (401, 402) or (status == 403 and not self._results.counts[SAVED]):
             self._stop(f"the server answered {status}. Check AIOSLUICE_API_KEY and its credit.")
-        reason = "" if state == SAVED else f"HTTP {status} {text}"
-        self._save(call, state, _response(status, request_id(response.headers), text), reason)
+        shown = reply.text if reply.is_text else "(not text)"
+        reason = f"HTTP {status} {why}: {shown}" if why else f"HTTP {status} {shown}"
+        self._save(call, state, reply, reason)
 
     def _failed(self, call: Call, error: Exception) -> None:
-        state, response = REFUSED, None
+        unknown, reply = _earlier.get().may_have_run, None
         if isinstance(error, RetriesExhausted | QuotaExhausted) and error.status:
-            response = _response(error.status, error.request_id, error.body)
+            reply = Reply(error.status, error.request_id, error.body.encode(), error.body)
         match error:
-            case NeverFits() | RetriesExhausted(sent=True):
+            case NeverFits():
                 pass
+            case RetriesExhausted(sent=True):
+                dropped = not error.status and not isinstance(error.__cause__, UNSENT)
+                unknown |= dropped or _failed_after_work(error.status)
             case SluiceError() | aiohttp.ClientConnectorError():
                 self._stop(str(error))  # The next row would fare no better.
             case _:
-                state = UNKNOWN
-        self._save(call, state, response, str(error) or "timed out")
+                unknown = True
+        self._save(call, UNKNOWN if unknown else REFUSED, reply, str(error) or "timed out")
 
-    def _save(self, call: Call, state: int, response: Any, reason: str) -> None:
-        size = self._results.save(call, state, response, reason)
+    def _save(self, call: Call, state: int, reply: Reply | None, reason: str) -> None:
+        size = self._results.save(call, state, reply, reason)
         self._unknown_in_a_row = self._unknown_in_a_row + 1 if state == UNKNOWN else 0
         if self._unknown_in_a_row == MOST_UNKNOWN:
             self._stop(f"{MOST_UNKNOWN} calls in a row got no usable answer.")
         # Stop while there is still room for the answers on their way.
         if shutil.disk_usage(self._results.path).free < SPARE + 2 * size * len(self._flying):
             self._stop(f"the disk that holds {self._results.path} is nearly full.")
-
-
-def _response(status: int, request_id: str | None, text: str) -> dict[str, Any]:
-    try:
-        body = json.loads(text)
-    except (ValueError, RecursionError):
-        body = text
-    return {"status_code": status, "request_id": request_id, "body": body}
