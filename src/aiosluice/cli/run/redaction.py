@@ -4,7 +4,7 @@ import json
 import re
 
 JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
-NOTHING = "(?!)"
+NOTHING = r"\A(?!)"  # This pattern fails at once, without scanning the text.
 
 
 class Redactor:
