@@ -261,7 +261,9 @@ class MemoryStore(Store):
             now, self._sweep_at = clock(), -inf
             for window in self._spent:
                 window.expire(now)
-            self._spent = {w for w in self._spent if w.cells or w.notes or w.advice}
+            self._spent = {
+                w for w in self._spent if w.cells or w.notes or w.advice or now < w.peak_until
+            }
             for owner in self._owners:
                 routes = owner.routes.items()
                 owner.routes = {s: r for s, r in routes if now - r.used_at < self._shortest}

@@ -118,7 +118,8 @@ class Row(Meter):
     def save(self) -> None:
         advice = self.advice and {name: getattr(self.advice, name) for name in Advice.__slots__}
         state = json.dumps({"advice": advice, **{field: getattr(self, field) for field in _SAVED}})
-        expires = max(self.expires, self.claim[3], self.advice.until if self.advice else 0)
+        advised_until = self.advice.until if self.advice else 0
+        expires = max(self.expires, self.peak_until, self.claim[3], advised_until)
         self._db.execute(
             "REPLACE INTO aiosluice_meters VALUES (?, ?, ?)", (self.name, state, expires)
         )

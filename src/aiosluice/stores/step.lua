@@ -207,7 +207,7 @@ for i, meter in ipairs(step.reads) do states[i] = state(meters[meter]) end
 
 for i, m in ipairs(meters) do
   local hash, set = m.hash, m.set
-  local ends = math.ceil(max(m.expires, m.advice and m.advice.ends or 0, now + CLAIM_FOR))
+  local ends = math.ceil(max(m.expires, m.peak_until, m.advice and m.advice.ends or 0, now + CLAIM_FOR))
   m.hash, m.set, m.per, latest = nil, nil, nil, max(latest, ends)
   call("HSET", hash, "", pack(m))
   call("EXPIREAT", hash, ends)
