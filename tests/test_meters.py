@@ -1,0 +1,210 @@
+"""One table of a meter's rules, run through all three stores, which must agree.
+
+A case is a provider and a list of steps. A step makes calls through a session to a server that
+answers as the step says, or checks what `status()` shows.
+"""
+
+import asyncio
+from math import inf
+from types import SimpleNamespace
+
+import pytest
+from support import admit, now, reply, serve, session
+
+from aiosluice import (
+    Limiter,
+    NeverFits,
+    Provider,
+    Rate,
+    RetriesExhausted,
+    Retry,
+    Slots,
+    WaitTooLong,
+)
+
+SENT, WAITS, NEVER = "sent", "waits", "never"
+
+
+def acme(*limits, **options):
+    """A provider that tries no call twice, and whose headers describe a window of a minute."""
+    return Provider("acme", *limits, retry=Retry(attempts=1), window=60, **options)
+
+
+def points(limit, per=60):
+    return Rate(limit, per, "points")
+
+
+def says(remaining, limit=None, reset=60):
+    stated = {} if limit is None else {"x_ratelimit_limit": limit}
+    return {"x_ratelimit_remaining": remaining, "x_ratelimit_reset": reset, **stated}
+
+
+def refuses(seconds):
+    return {"status": 429, "retry_after_ms": round(seconds * 1000)}
+
+
+def calls(*outcomes, cost=None, answer=None, background=False, max_wait=0):
+    async def step(scene):
+        scene.answer = answer or {}
+        options = {"cost": cost and {"points": cost}, "background": background}
+        seen = []
+        for _ in outcomes:
+            before = len(scene.server.seen)
+            try:
+                async with scene.api.get("/x", max_wait=max_wait, **options) as response:
+                    await response.read()
+                seen.append(SENT)
+            except NeverFits:
+                seen.append(NEVER)
+            except (WaitTooLong, RetriesExhausted):
+                seen.append(SENT if len(scene.server.seen) > before else WAITS)
+        assert seen == list(outcomes)
+
+    return step
+
+
+async def row_of(scene, unit):
+    (row,) = [row for row in (await scene.api.status()).limits if row.unit == unit]
+    return row
+
+
+def shows(unit="requests", **fields):
+    async def step(scene):
+        row = await row_of(scene, unit)
+        assert {field: getattr(row, field) for field in fields} == fields
+
+    return step
+
+
+def comes_to_show(unit, **fields):
+    async def step(scene):
+        async with asyncio.timeout(20):
+            while not fields.items() <= vars(await row_of(scene, unit)).items():
+                await asyncio.sleep(0.02)
+
+    return step
+
+
+def allowed_is_within(low, high):
+    async def step(scene):
+        assert low <= (await row_of(scene, "points")).allowed <= high
+
+    return step
+
+
+CASES = {
+    "a window admits exactly its limit": (
+        acme(Rate(3)),
+        [calls(SENT, SENT, SENT, WAITS), shows(used=3, limit=3)],
+    ),
+    "room comes back after a window": (
+        acme(Rate(1, per=0.2)),
+        [calls(SENT, SENT, SENT, max_wait=10)],
+    ),
+    "a slot comes back when its call ends": (acme(Slots(1)), [calls(SENT, SENT, max_wait=10)]),
+    "a call takes all of its limits or none": (
+        acme(Rate(5), points(10)),
+        [calls(SENT, WAITS, cost=6), shows(used=1), calls(SENT, cost=4), shows("points", used=10)],
+    ),
+    "fractions add up to the limit": (
+        acme(points(0.3)),
+        [calls(SENT, SENT, SENT, WAITS, cost=0.1)],
+    ),
+    "the server cannot raise the user's limit": (
+        acme(Rate(3)),
+        [calls(SENT, SENT, SENT, WAITS, answer=says(99, limit=100)), shows(limit=3)],
+    ),
+    "the server lowers the user's limit": (
+        acme(Rate(9)),
+        [calls(SENT, SENT, WAITS, answer=says(99, limit=2)), shows(limit=2)],
+    ),
+    "the server's limit replaces a guess": (
+        acme(Rate(2, assumed=True)),
+        [calls(SENT, SENT, SENT, SENT, WAITS, answer=says(99, limit=4)), shows(limit=4)],
+    ),
+    "a reply without a limit keeps the one that was announced": (
+        acme(Rate(9)),
+        [calls(SENT, answer=says(99, limit=3)), calls(SENT, SENT, WAITS, answer=says(99))],
+    ),
+    "what remains caps the count": (
+        acme(Rate(9)),
+        [calls(SENT, answer=says(2)), shows(allowed=3), calls(SENT, SENT, WAITS)],
+    ),
+    "a newer reply lifts the cap": (
+        acme(Rate(9)),
+        [calls(SENT, answer=says(1)), calls(SENT, answer=says(2)), calls(SENT, SENT, WAITS)],
+    ),
+    "after the reset one call passes the cap": (
+        acme(Rate(9)),
+        [calls(SENT, answer=says(0, reset=0.2)), calls(SENT, WAITS, answer=says(0), max_wait=10)],
+    ),
+    "a pause holds back a call that fits": (
+        acme(Rate(9)),
+        [calls(SENT, answer=refuses(30)), calls(WAITS, max_wait=10)],
+    ),
+    "a pause ends": (
+        acme(Rate(9)),
+        [calls(SENT, answer=refuses(0.2)), calls(SENT, SENT, SENT, max_wait=10)],
+    ),
+    "a 429 shrinks the share to the level that drew it": (
+        acme(points(100), shrinks=True),
+        [
+            calls(SENT, cost=50),
+            calls(SENT, cost=2, answer=refuses(0.05)),
+            allowed_is_within(49, 51),
+            calls(WAITS, cost=10, max_wait=0.4),
+        ],
+    ),
+    "a shrunk share grows back": (
+        acme(points(100, per=1), shrinks=True),
+        [
+            calls(SENT, cost=90),
+            calls(SENT, cost=2, answer=refuses(0.05)),
+            allowed_is_within(85, 99),
+            comes_to_show("points", allowed=inf),
+        ],
+    ),
+    "the background leaves headroom": (
+        acme(Rate(5)),
+        [calls(SENT, SENT, SENT, SENT, WAITS, background=True), calls(SENT, WAITS)],
+    ),
+    "a background call too large for its share may use the whole limit": (
+        acme(points(100)),
+        [calls(SENT, cost=90, background=True)],
+    ),
+    "a large foreground call widens the headroom": (
+        acme(points(100)),
+        [calls(SENT, cost=40), calls(SENT, SENT, WAITS, cost=10, background=True)],
+    ),
+    "a large background call does not widen the headroom": (
+        acme(points(100)),
+        [calls(SENT, SENT, cost=40, background=True)],
+    ),
+    "a call over the limit never fits": (acme(points(10)), [calls(NEVER, cost=11)]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+async def test_rule(worker, case):
+    provider, steps = CASES[case]
+    scene = SimpleNamespace()
+    async with (
+        serve(lambda request, n: reply(**scene.answer)) as scene.server,
+        session(provider, scene.server, store=worker()) as scene.api,
+    ):
+        for step in steps:
+            await step(scene)
+
+
+async def test_widened_headroom_outlasts_idleness_and_ends_after_three_windows(worker):
+    limiter = Limiter(points(100, per=1), store=worker(), name="n", margin=0.3)
+    began = now()
+    await admit(limiter, cost={"points": 40})
+    await asyncio.sleep(2.4)
+    await admit(limiter, cost={"points": 1}, key="another")  # so that the store tidies up
+    both = [admit(limiter, cost={"points": 35}, background=True, max_wait=20) for _ in range(2)]
+    assert max(await asyncio.gather(*both)) - began >= 3
+    await asyncio.sleep(1.4)
+    for _ in range(2):
+        await admit(limiter, cost={"points": 35}, background=True, max_wait=0)
+    await limiter.aclose()
