@@ -1,8 +1,10 @@
+import asyncio
 import os
 import shutil
 import socket
 import subprocess
 import time
+from contextlib import closing, suppress
 
 import pytest
 import redis
@@ -63,6 +65,40 @@ def start_redis(tmp_path):
 @pytest.fixture
 def redis_server(start_redis):
     return start_redis()
+
+
+class Relay:
+    """An address that leads each new connection to the port `target`, and can delay replies."""
+
+    def __init__(self, target):
+        self.target = target
+        self.delay = lambda reply: 0
+        self.tasks = []
+
+    def accept(self, *client):
+        self.tasks.append(asyncio.create_task(self._relay(*client)))
+
+    async def _relay(self, client_in, client_out):
+        async def pipe(source, sink):
+            with suppress(ConnectionError), closing(sink):
+                while data := await source.read(65_536):
+                    await asyncio.sleep(self.delay(data) if sink is client_out else 0)
+                    sink.write(data)
+
+        server_in, server_out = await asyncio.open_connection("127.0.0.1", self.target)
+        await asyncio.gather(pipe(client_in, server_out), pipe(server_in, client_out))
+
+
+@pytest.fixture
+async def relay(redis_server):
+    relay = Relay(redis_server.port)
+    async with await asyncio.start_server(relay.accept, "127.0.0.1", 0) as server:
+        relay.port = server.sockets[0].getsockname()[1]
+        relay.url = f"redis://127.0.0.1:{relay.port}"
+        yield relay
+        for task in relay.tasks:
+            task.cancel()
+        await asyncio.gather(*relay.tasks, return_exceptions=True)
 
 
 @pytest.fixture(params=["sqlite", "redis"])

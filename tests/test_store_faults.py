@@ -81,7 +81,8 @@ async def test_redis_keys_expire_share_a_tag_and_hold_no_secret(redis_server):
     assert {key.partition("}")[0] for key in keys} == {"{aiosluice"}
     assert all([0 < await client.ttl(key) < 200 for key in keys])
     assert [await client.zcard(key) for key in keys if key.endswith("expiry")] == [200]
-    assert KEY not in str([keys, await client.zrange("{aiosluice}:meters", 0, -1)])
+    (index,) = await client.keys("*:meters")
+    assert KEY not in str([keys, await client.zrange(index, 0, -1)])
     await client.aclose()
 
 
@@ -190,9 +191,10 @@ async def test_a_locked_sqlite_file_delays_calls_but_not_the_loop(tmp_path):
 
 
 async def test_sqlite_forgets_idle_scopes(tmp_path):
-    limiter = Limiter(Rate(1, per=0.05), store=SQLiteStore(tmp_path / "b.db"), name="n")
+    limiter = Limiter(Rate(1, per=0.05), store=SQLiteStore(tmp_path / "b.db", lease=0.4), name="n")
     await asyncio.gather(*(admit(limiter, key=str(key)) for key in range(50)))
-    time.sleep(0.1)
+    await limiter.aclose()
+    time.sleep(0.6)
     await admit(limiter)
     await limiter.aclose()
     with closing(sqlite3.connect(tmp_path / "b.db")) as db:

@@ -40,6 +40,12 @@ class Line:
         self.shedder = Shedder(self)
         self._serving = False
 
+    def after_fork(self) -> None:
+        """Begin empty in a forked child: the calls that were waiting are the parent's."""
+        for waiter in self.waiting():
+            waiter.state, waiter.budget.waiting = GONE, 0
+        Line.__init__(self, self.ledger, self.take)
+
     def serve(self, now: float) -> None:
         """Offer the store every call that may go. This is all that a store in memory needs."""
         assert self.take

@@ -111,20 +111,25 @@ async def report(budget: Budget) -> Status:
         (ALLOWANCE if limit is budget.allowance else limit.unit, limit.per, limit.scope): limit
         for limit in budget.limits
     }
-    states = {state.name: state for state in await line.ledger.read(None)}
+    unused = dict(limits)
+    found: dict[str, LimitStatus] = {}
+
+    def visit(states: list[MeterState]) -> None:
+        for state in states:
+            name, unit, per, scope = json.loads(state.name)
+            if name == budget.name and (limit := limits.get(kind := (unit, per, tuple(scope)))):
+                unused.pop(kind, None)
+                size = effective_limit(limit.limit, limit.assumed, state.announced)
+                _, found[state.name] = summarize(state._replace(limit=size))
+
+    await line.ledger.scan(budget.name, visit)
     waits = _waits(line, loop.time())
-    unused, rows = dict(limits), []
-    for meter in {**states, **waits}:
-        name, unit, per, scope = json.loads(meter)
-        if name == budget.name and (limit := limits.get(kind := (unit, per, tuple(scope)))):
-            unused.pop(kind, None)
-            state = states.get(meter) or MeterState(meter)
-            size = effective_limit(limit.limit, limit.assumed, state.announced)
-            _, row = summarize(state._replace(limit=size))
-            if meter in waits:
-                waiting, wait, cause = waits[meter]
-                row = replace(row, waiting=waiting, wait=wait if wait < inf else None, cause=cause)
-            rows.append(row)
+    visit([MeterState(meter) for meter in waits if meter not in found])
+    for meter, (waiting, wait, cause) in waits.items():
+        if row := found.get(meter):
+            known = wait if wait < inf else None
+            found[meter] = replace(row, waiting=waiting, wait=known, cause=cause)
+    rows = list(found.values())
     rows += [LimitStatus(unit, per, "", limit.limit) for (unit, per, _), limit in unused.items()]
     rows.sort(key=lambda row: (row.scope, row.unit, row.per))
     return Status(budget.name, tuple(filter(is_news, rows)))
@@ -132,9 +137,12 @@ async def report(budget: Budget) -> Status:
 
 async def survey(store: SharedStore) -> list[Status]:
     """Every budget in a shared store, against the limits that were last applied to it."""
+    found: dict[str, tuple[str, LimitStatus]] = {}
+    await Courier.of(store, asyncio.get_running_loop()).scan(
+        None, lambda states: found.update((state.name, summarize(state)) for state in states)
+    )
     budgets: dict[str, list[LimitStatus]] = {}
-    for state in sorted(await Courier.of(store, asyncio.get_running_loop()).ledger.read(None)):
-        name, row = summarize(state)
+    for _, (name, row) in sorted(found.items()):
         if is_news(row):
             budgets.setdefault(name, []).append(row)
     return [Status(name, tuple(rows)) for name, rows in budgets.items()]

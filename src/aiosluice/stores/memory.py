@@ -11,7 +11,19 @@ from threading import RLock
 from time import monotonic
 
 from .meter import EPSILON, Meter, worst
-from .protocol import Change, HasRoutes, MeterState, Need, Put, Refusal, Store, Ticket
+from .protocol import (
+    PAGE,
+    Change,
+    HasRoutes,
+    MeterState,
+    Need,
+    Put,
+    Refusal,
+    Store,
+    Ticket,
+    Visit,
+    name_prefix,
+)
 
 
 def clock() -> float:
@@ -45,6 +57,18 @@ class Window(Meter):
         self.rested_at = -inf
         self.claim: tuple[Ticket, float] | None = None  # room kept while that ticket insists
         self.notes: dict[str, tuple[float, float, str]] = {}  # id: expiry, amount, note
+
+    def spent_copy(self) -> Window:
+        """A copy without what running calls hold, since those calls will not end in a child."""
+        copy = Window(self.per)
+        copy.advice, copy.peak, copy.peak_until = self.advice, self.peak, self.peak_until
+        copy.notes = self.notes
+        copy.used = sum(amount for _, amount, _ in self.notes.values())
+        for cell in self.cells:
+            copy.cells.append(Cell(cell.expires))
+            copy.cells[-1].amount = cell.amount
+            copy.used += cell.amount
+        return copy
 
     def drop_oldest(self) -> None:
         cell = self.cells.popleft()
@@ -98,6 +122,16 @@ class MemoryStore(Store):
         self._shortest = 60.0
         self._sweep_at = -inf
         self._mark = 1
+
+    def after_fork(self) -> None:
+        """Count in new windows, so that closing an inherited permit changes nothing."""
+        self.lock = RLock()
+        copies = {name: window.spent_copy() for name, window in self._windows.items()}
+        self._windows, self._spent = weakref.WeakValueDictionary(copies), set(copies.values())
+        self._sweep_at = -inf
+        for owner in self._owners:
+            owner.routes = {}
+        super().after_fork()
 
     def take(self, ticket: Ticket, now: float) -> Refusal | None:
         """Take all of a ticket's needs, or none."""
@@ -212,15 +246,24 @@ class MemoryStore(Store):
             self._mark += 1
             window.advise(change, now, self._mark)
 
-    async def read(self, names: Sequence[str] | None) -> list[MeterState]:
+    async def read(self, names: Sequence[str]) -> list[MeterState]:
         with self.lock:
             now, states = clock(), []
-            for name in list(self._windows) if names is None else names:
+            for name in names:
                 window = self._windows.get(name) or Window(0)
                 window.expire(now)
                 notes = {id: (amount, note) for id, (_, amount, note) in window.notes.items()}
                 states.append(window.state(name, now)._replace(notes=notes))
             return states
+
+    async def scan(self, budget: str | None, visit: Visit) -> None:
+        prefix = name_prefix(budget)
+        with self.lock:
+            names = [name for name in self._windows if name.startswith(prefix)]
+        for start in range(0, len(names), PAGE):
+            if start:
+                await asyncio.sleep(0)
+            visit(await self.read(names[start : start + PAGE]))
 
     def meter(self, name: str, per: float) -> Window:
         window = self._windows.get(name)

@@ -7,18 +7,23 @@ still be settled downward.
 
 from __future__ import annotations
 
+import json
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from math import inf
 from threading import RLock
 from typing import Any, Literal, NamedTuple, Protocol
+from weakref import WeakSet
 
 from ..errors import StoreUnavailable
 from ..limits import check_number
 
 Scope = tuple[str | None, str | None, str | None]  # key, model, account
+
+PAGE = 200  # the most meters that a scan reads before it lets calls be admitted
 
 
 @dataclass(slots=True, eq=False)
@@ -93,6 +98,7 @@ class Put(NamedTuple):
     pinned: bool = False
     open: bool = False
     note: str = ""
+    since: float = 0  # if set, `ttl` counts from this past time on a shared store's clock
 
 
 class Hear(NamedTuple):
@@ -136,8 +142,16 @@ class MeterState(NamedTuple):
     notes: Mapping[str, tuple[float, str]] = {}  # the entries that have a note: amount, note
 
 
+Visit = Callable[[list[MeterState]], None]
+
+
+def name_prefix(budget: str | None) -> str:
+    """How the names of a budget's meters begin, or those of every budget's."""
+    return "[" if budget is None else f"[{json.dumps(budget)},"
+
+
 class Ledger(Protocol):
-    """A store as the waiting line sees it. Callers hold `lock`, and only `read` may suspend."""
+    """A store as the waiting line sees it. Callers hold `lock`, except to read or scan."""
 
     lock: RLock
 
@@ -155,8 +169,10 @@ class Ledger(Protocol):
 
     def apply(self, need: Need, change: Change, now: float) -> None: ...
 
-    async def read(self, names: Sequence[str] | None) -> list[MeterState]:
-        """The named meters, or all."""
+    async def read(self, names: Sequence[str]) -> list[MeterState]: ...
+
+    async def scan(self, budget: str | None, visit: Visit) -> None:
+        """Show `visit` the meters of one budget, or of all, by pages. A meter may come twice."""
 
 
 class Store:
@@ -165,6 +181,13 @@ class Store:
     def __init__(self) -> None:
         self.local: dict[Hashable, Any] = {}  # what the layers above keep with it in this process
         self.lost_at = -inf  # when it was last seen to have lost its data
+        _stores.add(self)
+
+    def after_fork(self) -> None:
+        """Called in a forked child, where the parent's threads, loops and calls do not go on."""
+        for kept in self.local.values():
+            if hasattr(kept, "after_fork"):
+                kept.after_fork()
 
     def meter(self, name: str, per: float) -> Hashable:
         return name
@@ -175,14 +198,29 @@ class Store:
             owner.routes = {}
 
 
+_stores: WeakSet[Store] = WeakSet()
+
+
+def _after_fork() -> None:
+    for store in list(_stores):
+        store.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 class Take(NamedTuple):
     id: str
     ticket: Ticket
     waited: float  # as the head of its line
+    pinned: bool  # its windows must not begin until the grant has reached the caller
 
 
 class Outcome(NamedTuple):
-    born: float  # when the store's data began
+    now: float  # on the store's clock
+    born: Hashable  # changes when the store is found to have lost data
+    births: Mapping[str, Hashable]  # for each meter in the step: changes when it begins anew
     verdicts: list[float | Refusal | None]  # for each take: its ticket's mark if granted
     states: list[MeterState]
 
@@ -198,7 +236,8 @@ class Link(Protocol):
         A take that needs a meter which refused an earlier one is not tried: its verdict is None.
         """
 
-    async def names(self) -> list[str]: ...
+    def pages(self, budget: str | None) -> AsyncIterator[list[MeterState]]:
+        """The meters of one budget, or of all, without their notes. Nothing is written."""
 
 
 class SharedStore(Store, ABC):
@@ -214,14 +253,16 @@ class SharedStore(Store, ABC):
         super().__init__()
         self.lease = lease
         self.patience = patience
-        self.born: float | None = None
+        self.born: Hashable = None
 
     @abstractmethod
     def connect(self) -> AbstractAsyncContextManager[Link]: ...
 
-    def ttl(self, need: Need) -> float:
-        """How long a new entry lasts unless it is renewed."""
-        return need.span or self.lease + need.per + need.margin
+    def entry(self, id: str, need: Need, amount: float, *, pinned: bool = False) -> Put:
+        """The entry that a grant writes. A pinned one must be renewed or stamped in time."""
+        if pinned or not need.span:
+            return Put(id, amount, self.lease + need.per + need.margin, True, need.refundable)
+        return Put(id, amount, need.span, False, need.refundable)
 
 
 def unknown_layout(found: object, known: int) -> StoreUnavailable:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import sqlite3
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from math import inf
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import StoreUnavailable
 from .meter import EPSILON, Advice, Meter, worst
 from .protocol import (
+    PAGE,
     Change,
     Link,
     MeterState,
@@ -26,25 +27,31 @@ from .protocol import (
     Refusal,
     SharedStore,
     Take,
+    name_prefix,
     unknown_layout,
 )
+from .sqlite_clock import Instant, instant_after
+from .sqlite_file import File
 
 T = TypeVar("T")
 
-LAYOUT = 1
+LAYOUT = 2
 CLAIM_AFTER, CLAIM_FOR = 0.2, 0.25  # seconds
 _TABLES = (
+    "CREATE TABLE aiosluice_layout (version INT, born REAL)",
     "CREATE TABLE aiosluice_meters (name TEXT PRIMARY KEY, state TEXT, expires REAL) WITHOUT ROWID",
     "CREATE INDEX aiosluice_idle ON aiosluice_meters (expires)",
     "CREATE TABLE aiosluice_entries (meter TEXT, id TEXT, amount REAL, pinned INT, open INT,"
     " note TEXT, expires REAL, PRIMARY KEY (meter, id)) WITHOUT ROWID",
     "CREATE INDEX aiosluice_expiry ON aiosluice_entries (meter, expires)",
 )
+_CLOCK_TABLE = "CREATE TABLE aiosluice_clock (now REAL, wall REAL, uptime REAL, boot TEXT)"
+_EXPIRED = "INDEXED BY aiosluice_expiry WHERE meter = ? AND expires <= ?"
 _SAVED = ("used", "pinned", "open", "peak", "peak_until", "limit", "claim", "expires")
 
 
 class Row(Meter):
-    """A meter during one transaction."""
+    """A meter during one transaction. Making one writes nothing."""
 
     def __init__(self, db: sqlite3.Connection, name: str, now: float) -> None:
         super().__init__(json.loads(name)[2])
@@ -56,31 +63,35 @@ class Row(Meter):
             self.advice = state["advice"] and Advice(**state["advice"])
             for field in _SAVED:
                 setattr(self, field, state[field])
-        where = "FROM aiosluice_entries WHERE meter = ? AND expires <= ?"
-        if gone := db.execute(f"SELECT amount, pinned, open {where}", (name, now)).fetchall():
-            db.execute(f"DELETE {where}", (name, now))
-            for amount, pinned, open in gone:
-                self._count(-amount, pinned, open)
+        sums = "SELECT total(amount), pinned, open FROM aiosluice_entries"
+        expired = db.execute(f"{sums} {_EXPIRED} GROUP BY pinned, open", (name, now)).fetchall()
+        for amount, pinned, open in expired:
+            self._count(-amount, pinned, open)
+        self._has_expired = bool(expired)
         self.forget(now)
+
+    def delete_expired(self, now: float) -> None:
+        if self._has_expired:
+            self._db.execute(f"DELETE FROM aiosluice_entries {_EXPIRED}", (self.name, now))
 
     def _count(self, amount: float, pinned: bool, open: bool) -> None:
         sums = self.used + amount, self.pinned + amount * pinned, self.open + amount * open
         self.used, self.pinned, self.open = (total if total > EPSILON else 0 for total in sums)
 
     def put(self, put: Put, now: float) -> None:
-        id, amount, ttl, pinned, open, note = put
+        id, amount, ttl, pinned, open, note, since = put
         query = "SELECT amount, pinned, open, expires FROM aiosluice_entries WHERE meter=? AND id=?"
         if old := self._db.execute(query, (self.name, id)).fetchone():
             self._count(-old[0], old[1], old[2])
             amount, pinned, open = min(amount, old[0]), pinned and old[1], open and old[2]
         elif ttl is None:
             return
-        if ttl == 0:
+        expires = old[3] if ttl is None else min(since or now, now) + ttl
+        if expires <= now:
             self._db.execute(
                 "DELETE FROM aiosluice_entries WHERE meter=? AND id=?", (self.name, id)
             )
             return
-        expires = old[3] if ttl is None else now + ttl
         self._count(amount, pinned, open)
         self.expires = max(self.expires, expires)
         entry = self.name, id, amount, pinned, open, note, expires
@@ -109,11 +120,14 @@ class Row(Meter):
         self.limit = self.limit_for(need)
         return refusal
 
+    def state(self, name: str, now: float) -> MeterState:
+        return super().state(name, now)._replace(limit=self.limit)
+
     def snapshot(self, now: float) -> MeterState:
         query = "SELECT id, amount, note FROM aiosluice_entries WHERE meter = ? AND note != ''"
         noted = () if self.per else self._db.execute(query, (self.name,))
         notes = {id: (amount, note) for id, amount, note in noted}
-        return self.state(self.name, now)._replace(limit=self.limit, notes=notes)
+        return self.state(self.name, now)._replace(notes=notes)
 
     def save(self) -> None:
         advice = self.advice and {name: getattr(self.advice, name) for name in Advice.__slots__}
@@ -135,84 +149,97 @@ class SQLiteStore(SharedStore):
             raise ValueError("a SQLite store needs a file, as in sqlite:///budgets.db")
         super().__init__(lease, patience)
         self.path = Path(path).absolute()
+        self._file = File.at(self.path)
 
     def __repr__(self) -> str:
         return f"<SQLiteStore {self.path}>"
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Link]:
-        link = _Link(self)
+        link, pid = _Link(self, self._file), os.getpid()
         try:
             yield link
         finally:
-            await link.close()
+            if pid == os.getpid():  # a forked child does not have the link's thread
+                await link.close()
+
+
+def _layout(db: sqlite3.Connection) -> tuple[int, float]:
+    """The file's version, which is 0 if it has no tables of ours yet, and when they were made."""
+    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'aiosluice_layout'").fetchall():
+        return 0, 0
+    version, born = db.execute("SELECT version, born FROM aiosluice_layout").fetchone()
+    if version not in (1, LAYOUT):
+        raise unknown_layout(version, LAYOUT)
+    return version, born
+
+
+def _instant(db: sqlite3.Connection, version: int) -> Instant:
+    """Version 1 ran on the wall clock, so its times hold on a clock that starts from there."""
+    last = db.execute("SELECT * FROM aiosluice_clock").fetchone() if version == LAYOUT else None
+    return instant_after(last and Instant(*last))
+
+
+def _begin_step(db: sqlite3.Connection) -> tuple[float, float]:
+    """Bring the layout and the clock up to date. Gives the store's birth time and the time now."""
+    version, born = _layout(db)
+    instant = _instant(db, version)
+    if version == 0:
+        born = instant.now
+        for statement in _TABLES:
+            db.execute(statement)
+        db.execute("INSERT INTO aiosluice_layout VALUES (1, ?)", (born,))
+    if version < 2:
+        db.execute(_CLOCK_TABLE)
+        db.execute("UPDATE aiosluice_layout SET version = 2")
+    db.execute(
+        "REPLACE INTO aiosluice_clock (rowid, now, wall, uptime, boot) VALUES (1, ?, ?, ?, ?)",
+        instant,
+    )
+    return born, instant.now
+
+
+def _page(db: sqlite3.Connection, prefix: str, after: str) -> tuple[list[MeterState], str]:
+    """The next meters whose names have this prefix, and where to go on from, if anywhere."""
+    version, _ = _layout(db)
+    if not version:
+        return [], ""
+    now = _instant(db, version).now
+    query = "SELECT name, expires FROM aiosluice_meters WHERE name > ? AND name < ? ORDER BY name"
+    found = db.execute(f"{query} LIMIT {PAGE}", (after, prefix + "\x7f")).fetchall()
+    states = [Row(db, name, now).state(name, now) for name, expires in found if expires > now]
+    return states, found[-1][0] if len(found) == PAGE else ""
 
 
 class _Link:
     """All SQL runs on one thread of its own, so waiting for the lock never stalls the loop."""
 
-    def __init__(self, store: SQLiteStore) -> None:
-        self._store = store
+    def __init__(self, store: SQLiteStore, file: File) -> None:
+        self._store, self._file = store, file
         self._thread = ThreadPoolExecutor(1, "aiosluice-sqlite")
-        self._db: sqlite3.Connection | None = None
 
     async def step(
         self, changes: Sequence[tuple[str, Change]], takes: Sequence[Take], reads: Sequence[str]
     ) -> Outcome:
-        return await self._run(lambda db: self._step(db, changes, takes, reads))
+        return await self._run(lambda db: self._step(db, changes, takes, reads), write=True)
 
-    async def names(self) -> list[str]:
-        query = "SELECT name FROM aiosluice_meters WHERE expires > ?"
-        return await self._run(lambda db: [name for (name,) in db.execute(query, (time.time(),))])
+    async def pages(self, budget: str | None) -> AsyncIterator[list[MeterState]]:
+        prefix = after = name_prefix(budget)
+        while after:
+            states, after = await self._run(partial(_page, prefix=prefix, after=after), write=False)
+            yield states
 
     async def close(self) -> None:
-        closed = self._thread.submit(self._disconnect)
+        closed = self._thread.submit(self._file.close)
         self._thread.shutdown(wait=False)
         await asyncio.wrap_future(closed)
 
-    def _disconnect(self) -> None:
-        db, self._db = self._db, None
-        if db:
-            db.close()
+    async def _run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
+        def transact() -> T:
+            with self._file.transaction(write=write) as db:
+                return work(db)
 
-    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
-
-    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        try:
-            if self._db is None:
-                self._db = sqlite3.connect(self._store.path, timeout=1, isolation_level=None)
-                self._db.execute("PRAGMA journal_mode = WAL")
-                self._db.execute("PRAGMA synchronous = NORMAL")
-                self._born = self._within(self._db, self._lay_out)
-            return self._within(self._db, work)
-        except BaseException as error:
-            self._disconnect()  # which rolls back
-            if getattr(error, "sqlite_errorcode", 0) in (
-                sqlite3.SQLITE_CANTOPEN,
-                sqlite3.SQLITE_NOTADB,
-            ):
-                raise StoreUnavailable(str(error)) from error
-            raise
-
-    @staticmethod
-    def _within(db: sqlite3.Connection, work: Callable[[sqlite3.Connection], T]) -> T:
-        db.execute("BEGIN IMMEDIATE")
-        result = work(db)
-        db.execute("COMMIT")
-        return result
-
-    @staticmethod
-    def _lay_out(db: sqlite3.Connection) -> float:
-        db.execute("CREATE TABLE IF NOT EXISTS aiosluice_layout (version INT, born REAL)")
-        if (found := db.execute("SELECT * FROM aiosluice_layout").fetchone()) is None:
-            found = LAYOUT, time.time()
-            db.execute("INSERT INTO aiosluice_layout VALUES (?, ?)", found)
-            for statement in _TABLES:
-                db.execute(statement)
-        if found[0] != LAYOUT:
-            raise unknown_layout(found[0], LAYOUT)
-        return float(found[1])
+        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
 
     def _step(
         self,
@@ -221,11 +248,14 @@ class _Link:
         takes: Sequence[Take],
         reads: Sequence[str],
     ) -> Outcome:
-        now = time.time()
+        born, now = _begin_step(db)
         rows: dict[str, Row] = {}
 
         def row(name: str) -> Row:
-            return rows.get(name) or rows.setdefault(name, Row(db, name, now))
+            if name not in rows:
+                rows[name] = Row(db, name, now)
+                rows[name].delete_expired(now)
+            return rows[name]
 
         for name, change in changes:
             if isinstance(change, Put):
@@ -241,7 +271,8 @@ class _Link:
         if names := db.execute(idle, (now, 64 + len(rows))).fetchall():
             db.executemany("DELETE FROM aiosluice_entries WHERE meter = ?", names)
             db.executemany("DELETE FROM aiosluice_meters WHERE name = ?", names)
-        return Outcome(self._born, verdicts, states)
+        birth = born, self._file.inodes[0]  # a copy put in the file's place has another inode
+        return Outcome(now, birth, dict.fromkeys(rows, birth), verdicts, states)
 
     def _decide(
         self, take: Take, row: Callable[[str], Row], blocked: set[str], now: float
@@ -258,9 +289,7 @@ class _Link:
             return refusal
         mark = 0.0
         for meter, need, amount in wanted:
-            meter.put(
-                Put(take.id, amount, self._store.ttl(need), not need.span, need.refundable), now
-            )
+            meter.put(self._store.entry(take.id, need, amount, pinned=take.pinned), now)
             if meter.claim[0] == take.id:
                 meter.claim = ["", 0, 0, 0]
             if meter.note_grant(need, amount, ticket.headroom, now):

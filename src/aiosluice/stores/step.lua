@@ -1,18 +1,57 @@
 -- One atomic step: apply changes, decide takes, read meters. The rules are those of meter.py.
--- KEYS: the layout, the index of meters, then for each meter its hash and its expiry set.
--- A hash holds the meter's sums and advice under "", and one field for each entry.
-local LAYOUT, INF, EPSILON = "1", 1e300, 1e-9
+-- KEYS: the layout, the index of budgets, then for each meter its hash, its expiry set and its
+-- budget's index. A hash holds the meter's sums and advice under "", and one field for each entry.
+-- Any key may have been evicted or overwritten. A meter that is not whole begins anew.
+local LAYOUT, INF, EPSILON, LAST_SECOND = 2, 1e300, 1e-9, 1e15
 local PATIENCE, REMEMBER, PEAK_WINDOWS, REGROWTH = 1, 900, 3, 0.03
-local CLAIM_AFTER, CLAIM_FOR, FARTHEST = 0.2, 0.25, 512
+local CLAIM_AFTER, CLAIM_FOR, FARTHEST, PAGE_ENTRIES = 0.2, 0.25, 512, 2000
 local call, min, max, pack, unpacked = redis.call, math.min, math.max, cmsgpack.pack, cmsgpack.unpack
 local step = cjson.decode(ARGV[1])
 local time = call("TIME")
 local clock = string.format("%d.%06d", time[1], time[2])
 local now = tonumber(clock)
 
-local layout = call("HMGET", KEYS[1], "version", "born")
-if layout[1] and layout[1] ~= LAYOUT then return cjson.encode({ layout = layout[1] }) end
-if not layout[1] then call("HSET", KEYS[1], "version", LAYOUT, "born", clock) end
+local layout = redis.pcall("HMGET", KEYS[1], "version", "born")
+local version, born = tonumber(layout[1]), tonumber(layout[2]) and layout[2]
+if version and version ~= 1 and version ~= LAYOUT then return cjson.encode({ layout = layout[1] }) end
+
+local function new_meter()
+  return { used = 0, pinned = 0, open = 0, peak = 0, peak_until = 0, limit = INF, expires = now }
+end
+
+local function new_advice()
+  return { ends = 0, announced = 0, paused_until = 0, floor = INF, cap = INF,
+    look_at = 0, heard = 0, told = false, share = 1, shrunk_at = 0 }
+end
+
+local METER, ADVICE = new_meter(), new_advice()
+local ENTRY, CLAIM = { 0, 0, 0, "" }, { id = "", amount = 0, rank = 0, ends = 0 }
+
+-- Whether a stored value has every field of the model, with the same type.
+local function like(value, model)
+  if type(value) ~= "table" then return false end
+  for field, example in pairs(model) do
+    local found = value[field]
+    if type(found) ~= type(example) or (type(found) == "number" and found * 0 ~= 0) then return false end
+  end
+  return true
+end
+
+-- Gives nothing for a missing entry. An unreadable one marks its meter as damaged.
+local function find(m, id)
+  local saved = call("HGET", m.hash, id)
+  if not saved then return nil end
+  local ok, entry = pcall(unpacked, saved)
+  if ok and like(entry, ENTRY) then return entry end
+  m.damaged = true
+end
+
+-- Gives the entry of an id in the expiry set, which a whole meter always has.
+local function listed(m, id)
+  local entry = find(m, id)
+  if not entry then m.damaged = true end
+  return entry or ENTRY
+end
 
 local function count(m, entry, sign) -- an entry is amount, pinned, open, note
   local amount = sign * entry[1]
@@ -20,21 +59,29 @@ local function count(m, entry, sign) -- an entry is amount, pinned, open, note
   if m.used < EPSILON then m.used, m.pinned, m.open = 0, 0, 0 end
 end
 
-local meters = {}
-for i, about in ipairs(step.meters) do
-  local hash, set = KEYS[2 * i + 1], KEYS[2 * i + 2]
-  local saved = call("HGET", hash, "")
-  local m = saved and unpacked(saved)
-    or { used = 0, pinned = 0, open = 0, peak = 0, peak_until = 0, limit = INF, expires = now }
-  for _, id in ipairs(call("ZRANGEBYSCORE", set, "-inf", clock)) do
-    local entry = call("HGET", hash, id)
-    if entry then count(m, unpacked(entry), -1) end
-    call("HDEL", hash, id)
+-- Gives a meter as it is now, how many entries have expired, and how many were read.
+-- It writes nothing, and raises if the meter is not whole.
+local function load(hash, set)
+  local saved, size = call("HGET", hash, ""), call("ZCARD", set)
+  assert(call("HLEN", hash) == (saved and size + 1 or 0) and (saved or size == 0))
+  local m = new_meter()
+  if saved then m = unpacked(saved) end
+  assert(like(m, METER) and (not m.advice or like(m.advice, ADVICE)) and (not m.claim or like(m.claim, CLAIM)))
+  m.hash, m.set = hash, set
+  local expired, ids, sign = call("ZCOUNT", set, "-inf", clock), {}, -1
+  if 2 * expired >= size then -- it is less work to add up the entries that remain
+    m.used, m.pinned, m.open = 0, 0, 0
+    ids, sign = call("ZRANGE", set, expired, -1), 1
+  elseif expired > 0 then
+    ids = call("ZRANGE", set, 0, expired - 1)
   end
-  call("ZREMRANGEBYSCORE", set, "-inf", clock)
+  for _, id in ipairs(ids) do count(m, listed(m, id), sign) end
+  assert(not m.damaged)
   if m.advice and m.advice.ends <= now then m.advice = nil end
-  m.hash, m.set, m.per, meters[i] = hash, set, about[2], m
+  return m, expired, #ids
 end
+
+local meters = {}
 
 local function add(m, id, entry, ttl)
   count(m, entry, 1)
@@ -45,11 +92,11 @@ local function add(m, id, entry, ttl)
   end
 end
 
-local function put(m, id, amount, ttl, pinned, open, note)
+local function put(m, id, amount, ttl, pinned, open, note, since)
   if ttl == cjson.null then ttl = nil end
-  local entry, old = { amount, pinned and 1 or 0, open and 1 or 0, note }, call("HGET", m.hash, id)
+  if ttl and since > 0 then ttl = max(0, ttl - max(0, now - since)) end
+  local entry, old = { amount, pinned and 1 or 0, open and 1 or 0, note }, find(m, id)
   if old then
-    old = unpacked(old)
     count(m, old, -1)
     for field = 1, 3 do entry[field] = min(entry[field], old[field]) end
   end
@@ -62,8 +109,7 @@ local function put(m, id, amount, ttl, pinned, open, note)
 end
 
 local function advice_of(m)
-  m.advice = m.advice or { ends = 0, announced = 0, paused_until = 0, floor = INF, cap = INF,
-    look_at = 0, heard = 0, told = false, share = 1, shrunk_at = 0 }
+  m.advice = m.advice or new_advice()
   return m.advice
 end
 
@@ -101,7 +147,7 @@ local function time_to_free(m, amount)
     local page = call("ZRANGE", m.set, from, from + size - 1, "WITHSCORES")
     if #page == 0 then return m.per end
     for i = 1, #page, 2 do
-      local entry, wait = unpacked(call("HGET", m.hash, page[i])), page[i + 1] - now
+      local entry, wait = listed(m, page[i]), min(INF, page[i + 1] - now)
       amount, from = amount - entry[1] * (1 - entry[2]), from + 1
       if amount <= EPSILON or from == FARTHEST then return entry[2] == 1 and min(wait, m.per) or wait end
     end
@@ -187,35 +233,104 @@ local function decide(id, route, amounts, headroom, waited, insists)
   return advised
 end
 
-local function state(m)
-  local a, notes = m.advice, {}
+local function notes_of(m)
+  local notes = {}
   for _, id in ipairs(m.per == 0 and call("ZRANGE", m.set, 0, -1) or {}) do
-    local entry = unpacked(call("HGET", m.hash, id))
+    local entry = listed(m, id)
     if entry[4] ~= "" then notes[id] = { entry[1], entry[4] } end
   end
+  return notes
+end
+
+local function state(m, notes)
+  local a = m.advice
   return { m.used, m.open, m.limit, a and a.announced or 0, share_of(m), a and a.cap or INF,
     a and max(0, a.paused_until - now) or 0, notes }
 end
 
-local verdicts, states, latest = {}, {}, now + 1
+local verdicts, states, births = {}, {}, {}
+
+-- A page for status() writes nothing, and ends early once it has read many entries.
+if step.page then
+  local work = 0
+  for i, about in ipairs(step.meters) do
+    local whole, m, _, read = pcall(load, KEYS[3 * i], KEYS[3 * i + 1])
+    states[i] = false
+    if whole and call("EXISTS", m.hash) == 1 then
+      m.per, work = about[2], work + read
+      states[i] = state(m, {})
+    end
+    if work >= PAGE_ENTRIES then break end
+  end
+  return cjson.encode({ states = states })
+end
+
+-- A new birth time for the store tells every process that something was lost.
+local function discard(hash, set)
+  call("DEL", hash, set)
+  born = nil
+end
+
+for i, about in ipairs(step.meters) do
+  local hash, set = KEYS[3 * i], KEYS[3 * i + 1]
+  local whole, m, expired = pcall(load, hash, set)
+  if not whole then
+    discard(hash, set)
+    m, expired = load(hash, set)
+  end
+  for _, id in ipairs(expired > 0 and call("ZRANGE", set, 0, expired - 1) or {}) do call("HDEL", hash, id) end
+  call("ZREMRANGEBYSCORE", set, "-inf", clock)
+  m.per, m.born = about[2], type(m.born) == "string" and tonumber(m.born) and m.born or clock
+  meters[i], births[i] = m, m.born
+end
+
 for _, change in ipairs(step.changes) do
   if change[2] == "Put" then put(meters[change[1]], unpack(change, 3))
   else advise(meters[change[1]], unpack(change, 2)) end
 end
 for i, take in ipairs(step.takes) do verdicts[i] = decide(take[1], step.routes[take[2]], unpack(take, 3)) end
-for i, meter in ipairs(step.reads) do states[i] = state(meters[meter]) end
+for i, meter in ipairs(step.reads) do states[i] = state(meters[meter], notes_of(meters[meter])) end
 
+local needed = {} -- until when each index must last
+local function enlist(index, member, ends)
+  if not needed[index] and call("TYPE", index).ok ~= "zset" then call("DEL", index) end
+  needed[index] = max(needed[index] or 0, ends)
+  call("ZADD", index, ends, member)
+end
+
+local function keep(key, ends)
+  if call("TTL", key) < ends - now then call("EXPIREAT", key, math.ceil(ends) + 60) end
+end
+
+local budgets = {}
 for i, m in ipairs(meters) do
-  local hash, set = m.hash, m.set
+  local hash, set, about = m.hash, m.set, step.meters[i]
   local ends = math.ceil(max(m.expires, m.peak_until, m.advice and m.advice.ends or 0, now + CLAIM_FOR))
-  m.hash, m.set, m.per, latest = nil, nil, nil, max(latest, ends)
-  call("HSET", hash, "", pack(m))
-  call("EXPIREAT", hash, ends)
-  call("EXPIREAT", set, ends)
-  call("ZADD", KEYS[2], ends, step.meters[i][1])
+  ends = min(ends, LAST_SECOND)
+  if m.damaged then
+    discard(hash, set)
+  else
+    m.hash, m.set, m.per = nil, nil, nil
+    call("HSET", hash, "", pack(m))
+    call("EXPIREAT", hash, ends)
+    call("EXPIREAT", set, ends)
+    enlist(KEYS[3 * i + 2], about[1], ends)
+    budgets[about[3]] = KEYS[3 * i + 2]
+  end
 end
-call("ZREMRANGEBYSCORE", KEYS[2], "-inf", clock)
-for i = 1, 2 do
-  if call("TTL", KEYS[i]) < latest - now then call("EXPIREAT", KEYS[i], math.ceil(latest) + 60) end
+for budget, index in pairs(budgets) do
+  enlist(KEYS[2], budget, min(LAST_SECOND, call("ZRANGE", index, -1, -1, "WITHSCORES")[2]))
 end
-return cjson.encode({ now = clock, born = layout[2] or clock, verdicts = verdicts, states = states })
+for index, ends in pairs(needed) do
+  call("ZREMRANGEBYSCORE", index, "-inf", clock)
+  keep(index, ends)
+end
+
+-- Version 1 differs only in its index, which is still read until it expires.
+if layout.err then call("DEL", KEYS[1]) end
+if version ~= LAYOUT or not born then
+  born = born or clock
+  call("HSET", KEYS[1], "version", LAYOUT, "born", born)
+end
+keep(KEYS[1], needed[KEYS[2]] or now + 1)
+return cjson.encode({ now = clock, born = born, births = births, verdicts = verdicts, states = states })
