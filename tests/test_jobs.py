@@ -311,6 +311,8 @@ async def test_a_key_in_the_poll_url_is_not_stored():
     store = MemoryStore()
     async with samsa() as server, session(SAMSA, server, store=store) as api:
         job = await api.submit(JOBS, json={}, poll=f"{POLL}?v=1&token={KEY}")
-        stored = str(await store.read(None))
+        states = []
+        await store.scan(None, states.extend)
+        stored = str(states)
         assert ("v=1&token=" in stored, KEY in stored) == (True, False)
         assert (await job.result())["status"] == "completed"

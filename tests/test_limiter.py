@@ -282,7 +282,9 @@ async def test_idle_scopes_are_forgotten_and_live_ones_stay():
     await asyncio.sleep(50)
     await admit(limiter, key="live")
     await asyncio.sleep(45)
-    assert len(await store.read(None)) == len(limiter._budget.routes) == 1
+    kept = []
+    await store.scan(None, kept.extend)
+    assert len(kept) == len(limiter._budget.routes) == 1
     assert await admit(limiter, key="live") == about(110.6)
 
 

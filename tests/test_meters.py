@@ -9,7 +9,7 @@ from math import inf
 from types import SimpleNamespace
 
 import pytest
-from support import admit, now, reply, serve, session
+from support import admit, now, reply, serve, session, virtual
 
 from aiosluice import (
     Limiter,
@@ -208,3 +208,13 @@ async def test_widened_headroom_outlasts_idleness_and_ends_after_three_windows(w
     for _ in range(2):
         await admit(limiter, cost={"points": 35}, background=True, max_wait=0)
     await limiter.aclose()
+
+
+@virtual
+async def test_widened_headroom_outlasts_the_memory_stores_sweep_of_idle_scopes():
+    limiter = Limiter(points(100))
+    began = now()
+    await admit(limiter, cost={"points": 40})
+    await asyncio.sleep(150)
+    both = [admit(limiter, cost={"points": 35}, background=True) for _ in range(2)]
+    assert [round(at - began) for at in await asyncio.gather(*both)] == [150, 180]
