@@ -1,7 +1,10 @@
 """Small tools that the tests share."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import gc
+import sys
+import tracemalloc
+from contextlib import asynccontextmanager, contextmanager
 from types import SimpleNamespace
 
 import looptime
@@ -75,6 +78,31 @@ def busiest(times, per):
     """The most of these instants that any window holds."""
     times = sorted(times)
     return max(sum(t <= u < t + per - 1e-6 for u in times) for t in times)
+
+
+@contextmanager
+def counting_our_function_calls():
+    """A measure of work that does not depend on the machine."""
+    counted = SimpleNamespace(calls=0)
+
+    def count(frame, event, _):
+        counted.calls += event == "call" and frame.f_globals["__name__"].startswith("aiosluice")
+
+    sys.setprofile(count)
+    try:
+        yield counted
+    finally:
+        sys.setprofile(None)
+
+
+@contextmanager
+def measuring_memory():
+    """Gives a function that tells how many of the bytes allocated since are still held."""
+    tracemalloc.start()
+    try:
+        yield lambda: (gc.collect(), tracemalloc.get_traced_memory()[0])[1]
+    finally:
+        tracemalloc.stop()
 
 
 @asynccontextmanager

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from multidict import CIMultiDict
 
-from aiosluice.providers.headers import LONGEST, Reading, read_budget, retry_after
+from aiosluice.providers._headers import LONGEST, Reading, read_budget, retry_after
 
 DATE = "Sun, 06 Nov 2033 08:49:37 GMT"
 EPOCH = 2014879777
@@ -19,7 +19,7 @@ def headers(text):
     [
         ("12", 12),
         (" 0.5 ", 0.5),
-        ("0", 0),
+        ("0", None),
         ("500ms", 0.5),
         ("6m0s", 360),
         ("1h2m59.5s", 3779.5),
@@ -27,7 +27,7 @@ def headers(text):
         ("Sunday, 06-Nov-33 08:50:07 GMT", 30),
         ("Sun Nov  6 08:50:07 2033", 30),
         ("2033-11-06T09:50:07+01:00", 30),
-        ("2033-11-06T08:49:30Z", 0),
+        ("2033-11-06T08:49:30Z", None),
         (str(EPOCH + 30), 30),
         (f"{EPOCH + 30}500", 30.5),
         *(

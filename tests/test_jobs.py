@@ -6,7 +6,7 @@ import anyio
 import pytest
 from support import KEY, about, call, hang_up, now, reply, serve, session, start, used, virtual
 
-from aiosluice import JobFailed, MemoryStore, SluiceError, WaitTooLong, providers
+from aiosluice import JobFailed, MemoryStore, Provider, Slots, SluiceError, WaitTooLong, providers
 from aiosluice.testing import Samsa
 
 pytestmark = virtual
@@ -316,3 +316,104 @@ async def test_a_key_in_the_poll_url_is_not_stored():
         stored = str(states)
         assert ("v=1&token=" in stored, KEY in stored) == (True, False)
         assert (await job.result())["status"] == "completed"
+
+
+def echo_owner(done_at=5):
+    """Every account's first job is called 1, and its document names the key that asked."""
+
+    def handler(request, n):
+        status = "done" if now() >= done_at else "pending"
+        return reply(200, {"id": 1, "status": status, "owner": request.headers["Authorization"]})
+
+    return handler
+
+
+@pytest.mark.parametrize(
+    "whose",
+    [
+        lambda name: {"api_key": name, "account": name},
+        lambda name: {"api_key": name},
+        lambda name: {"headers": {"Authorization": f"Bearer {name}"}},
+    ],
+)
+@pytest.mark.parametrize("how", ["submit", "attach"])
+async def test_jobs_with_the_same_id_and_different_owners_are_apart(whose, how):
+    async with serve(echo_owner()) as server, session(SAMSA, server) as api:
+        target = JOBS if how == "submit" else "1"
+        jobs = [await getattr(api, how)(target, poll=POLL, **whose(name)) for name in "ab"]
+        assert [(await job.result())["owner"] for job in jobs] == ["Bearer a", "Bearer b"]
+
+
+@pytest.mark.parametrize("scope", [("account",), ()])
+@pytest.mark.parametrize("early", [False, True])
+async def test_a_webhook_ends_only_its_own_accounts_job(scope, early):
+    provider, hook = Provider("acme", Slots(5, "jobs", scope)), {"status": "done", "owner": "hook"}
+    async with serve(echo_owner(100)) as server, session(provider, server) as api:
+        if early:
+            await api.job_ended("1", hook, account="b")
+        a, b = [await submit(api, account=name) for name in "ab"]
+        if not early:
+            assert await used(api, "jobs") == 2
+            await api.job_ended("1", hook, account="b")
+        assert (await b.result(), a.done, await used(api, "jobs")) == (hook, False, 1)
+        assert (await a.result())["owner"] == f"Bearer {KEY}"
+
+
+async def test_a_webhook_without_the_jobs_key_has_it_polled_at_once():
+    async with serve(echo_owner(0.5)) as server, session(SAMSA, server) as api:
+        job = await submit(api, api_key="other")
+        await asyncio.sleep(0.5)
+        await api.job_ended("1", {"status": "done", "owner": "hook"})
+        assert ((await job.result())["owner"], now()) == ("Bearer other", about(0.5))
+
+
+async def refuse_to_sign(request, handler):
+    raise LookupError("no signature")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"headers": {"X-Count": 5}},
+        {"headers": {"X-Note": "a\r\nb"}},
+        {"proxy": "http://[bad"},
+        {"middlewares": [refuse_to_sign]},
+    ],
+)
+async def test_a_submit_that_never_leaves_holds_nothing(mistake):
+    async with samsa() as server, session(SAMSA, server) as api:
+        with pytest.raises((TypeError, ValueError, LookupError)):
+            await submit(api, **mistake)
+        assert (await used(api, "jobs"), await used(api, "requests"), server.log) == (0, 0, [])
+
+
+async def test_a_submit_whose_reply_breaks_a_middleware_holds_its_slot():
+    async def choke(request, handler):
+        (await handler(request)).release()
+        raise LookupError("unreadable")
+
+    async with samsa() as server, session(SAMSA, server) as api:
+        with pytest.raises(LookupError):
+            await submit(api, middlewares=[choke])
+        assert await used(api, "jobs") == 1
+
+
+def run_first_step_at_once(loop, coroutine, **options):
+    """The eager task factory, or on Python 3.11 one that refuses to start our tasks."""
+    if hasattr(asyncio, "eager_task_factory"):
+        return asyncio.eager_task_factory(loop, coroutine, **options)
+    assert not coroutine.__qualname__.startswith(("JobTracker", "Poller", "Batcher"))
+    return asyncio.Task(coroutine, loop=loop, **options)
+
+
+async def test_with_eager_tasks_a_waiting_submit_takes_over_a_closed_sessions_jobs():
+    store = MemoryStore()
+    async with samsa() as server, session(SAMSA, server, store=store) as second:
+        asyncio.get_running_loop().set_task_factory(run_first_step_at_once)
+        async with session(SAMSA, server, store=store) as first:
+            for _ in range(5):
+                await submit(first)
+            sixth = await start(submit(second))
+            await asyncio.sleep(2)
+        await sixth
+    assert now() < 30

@@ -5,11 +5,22 @@ import pickle
 import threading
 import time
 import weakref
+from contextlib import suppress
 
 import anyio
 import pytest
 from aiolimiter import AsyncLimiter
-from support import about, admit, busiest, now, start, used, virtual
+from support import (
+    about,
+    admit,
+    busiest,
+    counting_our_function_calls,
+    measuring_memory,
+    now,
+    start,
+    used,
+    virtual,
+)
 
 import aiosluice
 from aiosluice import Limiter, MemoryStore, NeverFits, Rate, Slots, WaitTooLong
@@ -184,16 +195,33 @@ class TestFairness:
         calls = [admit(limiter, hold=1, key=key) for key in "abacbbca"]
         assert await asyncio.gather(*calls) == [about(t) for t in range(8)]
 
-    async def test_the_work_of_an_admission_does_not_grow_with_the_line(self):
-        async def offers_per_call(waiters, keys):
-            limiter, offers = Limiter(Rate(10**6), Slots(10)), []
-            line = limiter._budget.line
-            take, line.take = line.take, lambda *args: offers.append(1) or take(*args)
-            calls = (admit(limiter, hold=1, key=str(i % keys)) for i in range(waiters))
-            await asyncio.gather(*calls)
-            return len(offers) / waiters
+    async def test_a_large_call_on_one_key_is_not_starved_by_another_keys_small_ones(self):
+        limiter = Limiter(Rate(1000), Rate(1000, unit="tokens", scope=()), margin=0)
 
-        assert max([await offers_per_call(n, k) for n in (100, 5000) for k in (1, n)]) < 2.1
+        async def trickle():
+            while True:
+                await admit(limiter, tokens=10, key="small")
+                await asyncio.sleep(0.5)
+
+        task = await start(trickle())
+        await asyncio.sleep(100)
+        assert await admit(limiter, tokens=800, key="large", max_wait=300) <= 160
+        task.cancel()
+
+    @pytest.mark.parametrize(
+        ("shared", "own"),
+        [((), "key"), ("account", "model"), ("key", "model"), ("model", "account")],
+    )
+    async def test_the_work_of_a_call_does_not_grow_with_the_scopes_that_wait(self, shared, own):
+        async def function_calls_each(scopes):
+            limits = Rate(60, scope=own), Rate(100, per=1, scope=shared), Slots(20, scope=shared)
+            limiter = Limiter(*limits)
+            calls = (admit(limiter, hold=0.01, **{own: str(n)}) for n in range(scopes))
+            with counting_our_function_calls() as counted:
+                await asyncio.gather(*calls)
+            return counted.calls / scopes
+
+        assert await function_calls_each(2000) < 1.3 * await function_calls_each(200)
 
 
 @virtual
@@ -227,14 +255,90 @@ class TestCancellation:
         limiter = Limiter(Slots(1))
         async with limiter:
             first = await start(admit(limiter))
-            for _ in range(500):
-                with pytest.raises(WaitTooLong):
-                    await admit(limiter, max_wait=0.01)
-            assert sum(len(lane.waiters) for lane in limiter._budget.line.lanes.values()) < 100
+            with measuring_memory() as held:
+                for key in range(2000):
+                    with suppress(WaitTooLong):
+                        await admit(limiter, max_wait=0.01, background=key % 2)
+                assert held() < 20_000
         await first
 
 
+@virtual
+class TestWhosePermit:
+    async def test_each_task_closes_its_own_permit(self):
+        limiter = Limiter(Rate(1000, unit="tokens", default=400), margin=0)
+
+        async def work(seconds, settled):
+            async with limiter as permit:
+                await asyncio.sleep(seconds)
+                permit.settle(tokens=settled)
+
+        await asyncio.gather(work(1, 10), work(2, 20))
+        (row,) = (await limiter.status()).limits
+        assert (row.used, row.reserved) == (30, 0)
+
+    async def test_a_block_that_ends_in_another_task_frees_one_slot(self):
+        limiter = Limiter(Slots(2))
+
+        async def stream():
+            async with limiter:
+                yield
+
+        abandoned = stream()
+        await asyncio.create_task(anext(abandoned))
+        holder = await start(admit(limiter, hold=5))
+        await asyncio.create_task(abandoned.aclose())
+        assert await used(limiter, "requests") == 1
+        await holder
+        assert await used(limiter, "requests") == 0
+
+    async def test_a_permit_shows_only_settle(self):
+        assert [name for name in dir(Limiter(Rate(1)).reserve()) if name[0] != "_"] == ["settle"]
+
+
+@virtual
+@pytest.mark.parametrize("pace", [lambda: 2, lambda: AsyncLimiter(1, 0.5)])
+class TestPace:
+    async def test_paced_calls_wait_in_line_and_count_towards_max_queue(self, pace):
+        limiter = Limiter(Rate(100), pace=pace(), max_queue=3)
+        calls = [await start(admit(limiter)) for _ in range(5)]
+        assert (await limiter.status()).waiting == 3
+        *times, overflow = await asyncio.gather(*calls, return_exceptions=True)
+        assert times == [about(t, 0.02) for t in (0, 0.5, 1, 1.5)]
+        assert "max_queue=3" in str(overflow)
+
+    async def test_calls_that_waited_for_a_window_are_still_spaced(self, pace):
+        limiter = Limiter(Rate(4, per=10, unit="tokens"), pace=pace(), margin=0)
+        await admit(limiter, tokens=4)
+        times = await asyncio.gather(*(admit(limiter, tokens=1) for _ in range(3)))
+        assert times == [about(t, 0.02) for t in (10, 10.5, 11)]
+
+
 class TestLoops:
+    def test_each_thread_closes_its_own_permit_on_a_shared_store(self, store_url):
+        limiter, both_inside = Limiter(Slots(2), store=store_url, name="n"), threading.Event()
+        first_inside, held = threading.Event(), []
+
+        async def leaves_first():
+            async with limiter:
+                first_inside.set()
+                await asyncio.to_thread(both_inside.wait, 20)
+            await limiter.aclose()
+
+        async def stays():
+            async with limiter:
+                both_inside.set()
+                await asyncio.to_thread(thread.join)
+                held.append(await used(limiter, "requests"))
+            held.append(await used(limiter, "requests"))
+            await limiter.aclose()
+
+        thread = threading.Thread(target=asyncio.run, args=(leaves_first(),))
+        thread.start()
+        first_inside.wait(20)
+        asyncio.run(stays())
+        assert held == [1, 0]
+
     def test_successive_loops_share_the_count(self):
         limiter = Limiter(Rate(2, per=0.15))
 
@@ -275,17 +379,17 @@ class TestLoops:
 
 @virtual
 async def test_idle_scopes_are_forgotten_and_live_ones_stay():
-    store = MemoryStore()
-    limiter = Limiter(Rate(1, per=60), store=store)
-    for key in range(5000):
-        await admit(limiter, key=str(key))
-    await asyncio.sleep(50)
-    await admit(limiter, key="live")
-    await asyncio.sleep(45)
-    kept = []
-    await store.scan(None, kept.extend)
-    assert len(kept) == len(limiter._budget.routes) == 1
-    assert await admit(limiter, key="live") == about(110.6)
+    limiter = Limiter(Rate(1, per=60))
+    with measuring_memory() as held:
+        for key in range(2000):
+            await admit(limiter, key=str(key))
+        busy = held()
+        await asyncio.sleep(100)
+        await admit(limiter, key="live")
+        await asyncio.sleep(45)
+        assert held() < busy / 10
+    assert len((await limiter.status()).limits) == 1
+    assert await admit(limiter, key="live") == about(160.6)
 
 
 @virtual

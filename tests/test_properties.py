@@ -61,7 +61,7 @@ class Model:
         for call in self.calls:
             if call.at is None or [call.options[s] for s in limit.scope] != scope:
                 continue
-            if not limit.per:
+            if isinstance(limit, Slots):
                 total += call.amount(limit) * call.open
             elif limit.unit == "tokens":
                 entries = (call.at, call.tokens), call.excess
@@ -134,7 +134,6 @@ def test_the_limiter_agrees_with_a_naive_model(script):
                 raise result
         await asyncio.sleep(46)
         assert [limit.used for limit in (await model.limiter.status()).limits if limit.used] == []
-        line = model.limiter._budget.line
-        assert (line.lanes, line.queues, line._due, line._alarm.timers) == ({}, {}, [], {})
+        assert (await model.limiter.status()).waiting == 0
 
     run_virtual(main())

@@ -121,7 +121,10 @@ async def test_what_each_provider_makes_of_a_refusal(provider, status, body, out
     assert len(server.seen) == (2 if outcome == 200 else 1)
 
 
-@pytest.mark.parametrize("fault", [hang_up, lambda _: reply(500), lambda _: reply(504)])
+@pytest.mark.parametrize(
+    "fault",
+    [hang_up, lambda _: reply(500), *(lambda _, s=s: reply(s) for s in (504, 507, 522, 599))],
+)
 @pytest.mark.parametrize(
     ("provider", "method", "headers", "sends"),
     [
@@ -313,3 +316,42 @@ async def test_another_program_takes_half_of_userbots_budget(head_start):
         assert sum(c.tokens for c in server.log if c.at > now() - 60) > 0.85 * 60_000
         for task in tasks:
             task.cancel()
+
+
+@pytest.mark.parametrize("headers", [{"Retry_After": 0}, {"retry_after_ms": 0}])
+async def test_a_wait_of_zero_is_no_advice(headers):
+    async with serve(lambda *_: reply(429, **headers)) as server, session(ACME, server) as api:
+        with pytest.raises(RetriesExhausted):
+            await call(api)
+    assert now() >= 15
+
+
+@pytest.mark.parametrize(
+    ("asked", "gaps"),
+    [(0.005, [0.005, 1, 2, 4]), (10, [10, 20, 30, 40]), (100, [100, 200, 300, 400])],
+)
+async def test_a_wait_that_proves_too_short_grows(asked, gaps):
+    async with (
+        serve(first(lambda _: reply(429, Retry_After=asked), 4)) as server,
+        session(ACME, server, retry=Retry(jitter=0)) as api,
+    ):
+        assert await call(api) == 200
+    assert [b.at - a.at for a, b in pairwise(server.seen)] == [about(gap) for gap in gaps]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("closed_at", [0.5, 1.5], ids=["in flight", "waiting"])
+async def test_a_closed_session_sends_no_retry(status, closed_at):
+    async def handler(request, n):
+        await asyncio.sleep(1)
+        return reply(status)
+
+    async with serve(handler) as server, aiohttp.ClientSession() as http:
+        async with session(ACME, server, http=http) as api:
+            pending = await start(call(api))
+            await asyncio.sleep(closed_at)
+        with pytest.raises(RuntimeError, match="closed"):
+            await pending
+        assert now() <= 1.5
+        await asyncio.sleep(60)
+    assert len(server.seen) == 1

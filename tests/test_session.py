@@ -32,7 +32,7 @@ from support import (
 )
 
 from aiosluice import MemoryStore, NeverFits, Provider, Rate, Session, Slots, providers
-from aiosluice.providers.usage import Usage, UsageReader
+from aiosluice.providers._usage import Usage, UsageReader
 from aiosluice.testing import Userbot
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 32, "total_tokens": 42}
@@ -205,6 +205,14 @@ class TestSettling:
             assert await used(api) > 2 * 16_384
         assert ["16,384" in caplog.messages[0], "include_usage" in caplog.messages[1]] == [1, 1]
         assert len(caplog.messages) == 2
+
+    async def test_the_warning_on_max_tokens_fits_a_provider_with_no_token_limit(self, caplog):
+        provider = Provider("acme", tokens=providers.Tokens(ceiling=4096))
+        async with serve(lambda *_: reply()) as server, session(provider, server) as api:
+            await ask(api)
+        assert caplog.messages == [
+            "A call to acme sets no max_tokens, so it reserves 4,096 tokens. Set max_tokens."
+        ]
 
     @pytest.mark.parametrize(("release", "took"), [(True, 0), (False, 20 * 9)])
     async def test_abandoned_streams_give_their_slot_back(self, release, took):

@@ -154,7 +154,7 @@ async def test_a_lost_reply_leaks_no_slot(redis_server):
         async def pipe(source, sink):
             with suppress(ConnectionError), closing(sink):
                 while data := await source.read(65_536):
-                    if b"verdicts" in data and sink is client_out and lose:
+                    if b"decisions" in data and sink is client_out and lose:
                         lose.clear()
                         break
                     sink.write(data)
@@ -230,9 +230,12 @@ async def test_calls_that_fail_during_an_outage_leave_nothing_behind(redis_serve
         calls = (admit(limiter, max_wait=0, key=str(key)) for key in range(300))
         errors = await asyncio.gather(*calls, return_exceptions=True)
         assert {type(error) for error in errors} == {StoreUnavailable}
-    line = limiter._budget.line_for(asyncio.get_running_loop())
     await limiter.aclose()
-    assert len(line.ledger.changes) + len(line._ready.lanes) <= 600
+    redis_server.start()
+    await admit(limiter, key="0")
+    await limiter.aclose()
+    assert await used(limiter, "requests") == 1
+    assert redis_server.client().info("commandstats")["cmdstat_hget"]["calls"] < 1500
 
 
 async def test_a_relative_sqlite_url_follows_the_working_directory(tmp_path, monkeypatch):

@@ -125,7 +125,7 @@ async def test_patience_ends_when_only_empty_steps_succeed(redis_server):
 
 
 async def test_patience_ends_when_empty_steps_are_prompt_and_all_others_too_late(relay):
-    relay.delay = lambda reply: 0.3 * (b'"verdicts":[' in reply)
+    relay.delay = lambda reply: 0.3 * (b'"decisions":[' in reply)
     limiter = Limiter(Slots(1), store=RedisStore(relay.url, lease=0.2, patience=1), name="n")
     with pytest.raises(StoreUnavailable, match="lease"):
         await asyncio.wait_for(admit(limiter), 20)
@@ -156,7 +156,7 @@ async def test_a_late_reply_from_redis_admits_no_more(redis_server, relay, delay
     )
     await slow.status()
     delays = [delay] * (99 if always else 1)
-    relay.delay = lambda reply: delays.pop() if delays and b"verdicts" in reply else 0
+    relay.delay = lambda reply: delays.pop() if delays and b"decisions" in reply else 0
     late = await start(asyncio.gather(*(admit(slow) for _ in range(5))))
     await asyncio.sleep(0.1)
     times = await asyncio.gather(*(admit(quick) for _ in range(10)))
@@ -165,7 +165,7 @@ async def test_a_late_reply_from_redis_admits_no_more(redis_server, relay, delay
     await asyncio.gather(slow.aclose(), quick.aclose())
 
 
-@pytest.mark.parametrize(("turns", "stall"), [(2, 0.25), (3, 0.6), (4, 0.25), (5, 0.6)])
+@pytest.mark.parametrize(("turns", "stall"), [(2, 0.25), (2, 0.6), (3, 0.25), (3, 0.6)])
 async def test_a_reply_that_waits_for_a_blocked_loop_admits_no_more(store_url, turns, stall):
     limiter = Limiter(Rate(5, per=0.4), store=store_url, name="n", margin=0.1)
     await admit(limiter, key="connects")

@@ -1,6 +1,11 @@
 """Client-side throttling for asyncio API calls: the whole quota, no 429, no lost call."""
 
 from . import providers
+from ._aiohttp import Session
+from ._core.events import Event
+from ._core.limits import Rate, Slots
+from ._jobs import Job
+from ._limiter import Limiter, Permit, Status
 from .bulk import Outcome, bulk
 from .errors import (
     JobFailed,
@@ -11,13 +16,7 @@ from .errors import (
     StoreUnavailable,
     WaitTooLong,
 )
-from .events import Event
-from .jobs import Job
-from .limiter import Limiter, Permit
-from .limits import Rate, Slots
 from .providers import Provider, Retry
-from .session import Session
-from .status import Status
 from .stores import MemoryStore
 
 __all__ = [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import ssl
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -17,15 +16,13 @@ except ImportError as error:
 from multidict import CIMultiDict
 from yarl import URL
 
+from ._core.events import Hook
+from ._http import Attempt, Call, CallOptions, Client, SendError, origin_of
+from ._limiter import Pace, Status
 from .errors import RetriesExhausted, SluiceError
-from .events import Hook
-from .exchange import Attempt, Call, Failure, Gates, Terms
-from .exchange.gate import origin_of
-from .pacing import Pace
 from .providers import Provider, Request, Retry
-from .providers.headers import Headers
-from .providers.usage import parse_json
-from .status import Status
+from .providers._headers import Headers
+from .providers._usage import parse_json
 from .stores import StoreLike
 
 __all__ = ["Transport"]
@@ -36,9 +33,14 @@ _last_error: ContextVar[Exception | None] = ContextVar("aiosluice_last_error", d
 
 
 class Transport(httpx2.AsyncBaseTransport):
-    """Takes the options of `Session`. `max_wait` and `background` apply to every call.
+    """Gates, settles and retries the requests of an `httpx2.AsyncClient`.
 
-    The key is read from each request's headers. `transport` is what does the sending.
+    The key is read from each request's headers.
+
+    Args:
+        max_wait, background: As for `Session.request`, but for every call.
+        transport: What does the sending. By default, an `httpx2.AsyncHTTPTransport`.
+        The others: As for `Session`.
     """
 
     def __init__(
@@ -57,46 +59,50 @@ class Transport(httpx2.AsyncBaseTransport):
         on_event: Hook | None = None,
         transport: httpx2.AsyncBaseTransport | None = None,
     ) -> None:
-        self._gates = Gates(
+        self._client = Client(
             provider,
-            store,
-            retry,
+            store=store,
+            retry=retry,
             headroom=headroom,
             margin=margin,
             pace=pace,
             max_queue=max_queue,
             on_event=on_event,
         )
-        self._terms = Terms(account, max_wait=max_wait, background=background)
+        self._options = CallOptions(account=account, max_wait=max_wait, background=background)
         unqueued = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
         self._inner = transport or httpx2.AsyncHTTPTransport(limits=unqueued)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        """Send a request when the limits allow."""
         headers = _headers(request.headers)
         sdk_attempt = headers.get(_SDK_ATTEMPT)
         if sdk_attempt not in (None, "0") and (error := _last_error.get()):
             raise error  # we have tried already, or found that trying again is unsafe
-        wire = _Wire(self._inner, request)
+        sender = _Sender(self._inner, request)
         try:
-            response = await self._call(request, headers).run(wire)
+            response = await self._call(sender, request, headers).run()
         except Exception as error:
             if sdk_attempt is None:
                 raise
-            if not (isinstance(error, SluiceError) and wire.refusal):
+            if not (isinstance(error, SluiceError) and sender.refusal):
                 _last_error.set(surfaced := _for_sdk(error, headers))
                 raise surfaced from surfaced.__cause__
-            response = wire.refusal  # of which the SDK makes the error that its users know
+            response = sender.refusal  # of which the SDK makes the error that its users know
         if sdk_attempt is not None:
             _last_error.set(None)
             if response.status_code >= 400:
                 response.headers["x-should-retry"] = "false"
         return response
 
-    def _call(self, request: httpx2.Request, headers: CIMultiDict[str]) -> Call[httpx2.Response]:
-        provider, (url, origin) = self._gates.provider, _parse(str(request.url))
+    def _call(
+        self, sender: _Sender, request: httpx2.Request, headers: CIMultiDict[str]
+    ) -> Call[httpx2.Response]:
+        provider, (url, origin) = self._client.provider, _parse(str(request.url))
         names = (provider.auth.header, *_KEY_HEADERS)
         # The client copies extensions, and all but one of these headers, to a redirect's request.
-        if request.extensions.setdefault("aiosluice.origin", origin) != origin:
+        redirected_away = request.extensions.setdefault("aiosluice.origin", origin) != origin
+        if redirected_away:
             for name in names:
                 request.headers.pop(name, None)
                 headers.popall(name, None)
@@ -109,19 +115,21 @@ class Transport(httpx2.AsyncBaseTransport):
         )
         if readable and (provider.tokens or provider.cost):
             body = parse_json(b"".join(request.stream))  # type: ignore[arg-type]
-        return Call(
-            self._gates[origin], Request(request.method, url, body, size), headers, key, self._terms
-        )
+        where = self._client.foreign(origin) if redirected_away else self._client.origin(origin)
+        priced = Request(request.method, url, body, size)
+        return Call(where, sender, priced, headers, key, self._options)
 
     async def status(self) -> Status:
         """That of the first origin called, which for an SDK is the only one."""
-        for gate in self._gates.values():
-            return await gate.status()
-        return Status(self._gates.provider.name, ())
+        for origin in self._client.origins.values():
+            return await origin.status()
+        return Status(self._client.provider.name, ())
 
     async def aclose(self) -> None:
+        """Calls that still wait raise `RuntimeError`."""
+        self._client.close()
         await self._inner.aclose()
-        await self._gates.flush()
+        await self._client.flush()
 
 
 @lru_cache(256)
@@ -173,7 +181,8 @@ class _Download(httpx2.AsyncByteStream):
         self, stream: httpx2.AsyncByteStream, source: AsyncIterable[bytes], attempt: Attempt
     ) -> None:
         self._stream, self._chunks, self._attempt = stream, aiter(source), attempt
-        self._loop, self._open = asyncio.get_running_loop(), True
+        self._open = True
+        attempt.still_arriving()
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
@@ -205,13 +214,10 @@ class _Download(httpx2.AsyncByteStream):
     def __del__(self) -> None:
         """A response that was dropped unclosed must not keep its slots."""
         if self._open:
-            try:  # not at once: the collector may have interrupted the limiter itself
-                self._loop.call_soon_threadsafe(self._attempt.finish)
-            except RuntimeError:
-                self._attempt.finish()
+            self._attempt.abandoned()
 
 
-class _Wire:
+class _Sender:
     refusal: httpx2.Response | None = None  # the last attempt's, if it was refused
     _cut: httpx2.RequestError | None = None  # what ended the body of that refusal early
 
@@ -270,11 +276,13 @@ class _Wire:
     def discard(self, response: httpx2.Response) -> None:
         """Nothing to do: a response is only discarded once `peek` has read and closed it."""
 
-    def failure(self, error: BaseException) -> Failure | None:
+    def classify(self, error: BaseException) -> SendError:
         if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout):
-            return "hopeless" if _untrusted(error) else "unsent"
-        dropped = isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError)
-        return "dropped" if dropped else None
+            return "unsendable" if _untrusted(error) else "unsent"
+        if isinstance(error, httpx2.NetworkError | httpx2.RemoteProtocolError):
+            return "dropped"
+        bad_request = isinstance(error, httpx2.LocalProtocolError | httpx2.UnsupportedProtocol)
+        return "unsendable" if bad_request else "aborted"
 
 
 def _untrusted(error: BaseException) -> bool:

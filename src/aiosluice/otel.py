@@ -7,7 +7,7 @@ try:
 except ImportError as error:
     raise ImportError("aiosluice.otel needs the `otel` extra of aiosluice") from error
 
-from .events import Event
+from ._core.events import Event
 
 __all__ = ["Metrics"]
 

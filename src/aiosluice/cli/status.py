@@ -6,8 +6,8 @@ import asyncio
 
 import click
 
+from .._limiter import survey
 from ..errors import StoreUnavailable
-from ..status import survey
 from ..stores import SharedStore, open_store
 from ..stores.sqlite import SQLiteStore
 

@@ -1,13 +1,13 @@
 """A preset for each service, and the parts to describe another. No I/O and no clock."""
 
+from .._core.feedback import Reading
 from ._anthropic import anthropic
 from ._backresto import backresto
+from ._base import Auth, Jobs, Provider, Reply, Request, Retry, Tokens, Verdict, judge
 from ._openai import openai
 from ._samsa import samsa
+from ._usage import Usage
 from ._userbot import userbot, userbot_platform
-from .base import Auth, Jobs, Provider, Reply, Request, Retry, Tokens, Verdict, judge
-from .headers import Reading
-from .usage import Usage
 
 __all__ = [
     "Auth",

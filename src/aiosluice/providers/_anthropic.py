@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from math import inf
 
+from ._base import Auth, Provider, Reply, Tokens, Verdict, published
 from ._openai import judge_as_sdk
-from .base import Auth, Provider, Reply, Tokens, Verdict, published
-from .usage import Usage
+from ._usage import Usage
 
 _SPENT = ("enforced_spend_limit_reached", "contract_spend_limit_reached")
 
@@ -38,7 +38,10 @@ def anthropic(
     auth: Auth = Auth("x-api-key", ""),
     tokenizer: Callable[[str], int] | None = None,
 ) -> Provider:
-    """`tokens` are input tokens, cache reads aside. `max_tokens` is not charged."""
+    """`tokens` are input tokens, cache reads aside. `max_tokens` is not charged.
+
+    Limits that are left out are learned from the headers. `tokenizer` counts a text's tokens.
+    """
     return Provider(
         "anthropic",
         published(requests, inf, per, "requests", "account", "model"),

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ..errors import NeverFits
-from .base import Auth, Provider, Request, published
-from .headers import number
+from .._core.errors import NeverFits
+from ._base import Auth, Provider, Request, published
+from ._headers import number
 
 PAGE = 100
 

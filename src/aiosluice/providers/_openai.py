@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from math import inf
 
-from .base import Auth, Provider, Reply, Tokens, Verdict, judge, published
+from ._base import Auth, Provider, Reply, Tokens, Verdict, judge, may_have_run, published
 
+_OVERLOADED = 529
 _SPENT = (
     "insufficient_quota",
     "credit_balance_exhausted",
@@ -23,11 +24,12 @@ def judge_as_sdk(reply: Reply) -> Verdict:
     advice = reply.headers.get("x-should-retry")
     if advice == "false":
         return "answer"
-    if reply.status != 429 and (
-        advice == "true" or reply.status in (408, 409) or reply.status >= 500
-    ):
-        return "unavailable"
-    return judge(reply) if reply.status == 429 else "answer"
+    if reply.status == 429:
+        return judge(reply)
+    if may_have_run(reply.status) and reply.status != _OVERLOADED:
+        return "failed"  # which the presets send again, as they set `resend`
+    again = advice == "true" or reply.status in (408, 409) or reply.status >= 500
+    return "unavailable" if again else "answer"
 
 
 def _judge(reply: Reply) -> Verdict:
@@ -51,7 +53,10 @@ def openai(
     auth: Auth = Auth(),
     tokenizer: Callable[[str], int] | None = None,
 ) -> Provider:
-    """Charges the larger of the prompt and `max_tokens`, and documents no refund."""
+    """Charges the larger of the prompt and `max_tokens`, and documents no refund.
+
+    Limits that are left out are learned from the headers. `tokenizer` counts a text's tokens.
+    """
     return Provider(
         "openai",
         published(requests, inf, per, "requests", "account", "model"),

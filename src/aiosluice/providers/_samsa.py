@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Unpack
 
-from ..limits import Slots
-from .base import Auth, Jobs, Provider, Reply, Verdict, judge, published
+from .._core.limits import Slots
+from ._base import Auth, JobOptions, Jobs, Provider, Reply, Verdict, judge, published
 
 
 def _judge(reply: Reply) -> Verdict:
@@ -19,7 +19,7 @@ def samsa(
     per: float = 60,
     *,
     auth: Auth = Auth(),
-    **job_options: Any,
+    **job_options: Unpack[JobOptions],
 ) -> Provider:
     """60 requests a minute for each key, polls included, and 5 active jobs an organisation.
 

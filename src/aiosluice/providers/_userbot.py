@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ..errors import NeverFits
-from .base import Auth, Provider, Reply, Request, Tokens, Verdict, judge, published
+from .._core.errors import NeverFits
+from ._base import Auth, Provider, Reply, Request, Tokens, Verdict, judge, published
 
 
 def _check_tools(most: int, request: Request) -> None:
@@ -41,7 +41,19 @@ def userbot(
     max_body: int = 30_000_000,
     max_tools: int = 128,
 ) -> Provider:
-    """The LLM API: 500 requests and 60,000 tokens a minute, for each workspace and model."""
+    """The LLM API: 500 requests and 60,000 tokens a minute, for each workspace and model.
+
+    Args:
+        requests, tokens, per: Your own limits, in place of the published ones.
+        fit_max_tokens: Choose `max_tokens` for calls that set none. A cut answer is asked again.
+        auth: Where the key goes.
+        tokenizer: Counts a text's tokens, in place of the estimate.
+        attachment_tokens: Reserved for each image, sound or file.
+        budget_codes: The codes of a 429 that mean spent credit. By default, any code does.
+        refusals_count: A 429 spends a request too.
+        restamp: A corrected reservation counts from the call's end, not its start.
+        max_body, max_tools: Larger requests raise `NeverFits` without being sent.
+    """
     return Provider(
         "userbot",
         published(requests, 500, per, "requests", "account", "model"),

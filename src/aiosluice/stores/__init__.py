@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from ._base import SharedStore, Store
 from .memory import MemoryStore
-from .protocol import SharedStore, Store
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -15,11 +15,11 @@ __all__ = ["MemoryStore", "SharedStore", "Store", "StoreLike", "open_store"]
 
 StoreLike: TypeAlias = "Store | str | Redis"
 
-_by_url: dict[str, Store] = {}  # one store a URL, so that a process keeps one line for it
+_by_url: dict[str, Store] = {}  # one store a URL, so that a process keeps one scheduler for it
 
 
 def open_store(store: StoreLike) -> Store:
-    """Nothing is connected to until the first call."""
+    """The store for a URL or a Redis client. Nothing is connected to until the first call."""
     if isinstance(store, Store):
         return store
     if isinstance(store, str):

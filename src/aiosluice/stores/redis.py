@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import json
 import os
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -19,67 +18,84 @@ try:
 except ImportError as error:
     raise ImportError("a Redis store needs the `redis` extra of aiosluice") from error
 
-from ..errors import StoreUnavailable
-from .protocol import (
-    PAGE,
-    Change,
-    Link,
-    MeterState,
-    Outcome,
-    Refusal,
-    Route,
-    SharedStore,
-    Take,
-    name_prefix,
-    unknown_layout,
-)
+from .._core import feedback
+from .._core.errors import StoreUnavailable
+from .._core.meter import MeterState
+from .._core.quota import Denied, MeterId, Quota, Quotas
+from . import _layout as layout
+from ._base import PAGE, Connection, Entry, SharedStore, StepResult, Take
 
-LAYOUT = 2
+__all__ = ["RedisStore"]
+
 TIMEOUT = 2.0  # for one round trip
-_PREFIX = "{aiosluice}:"  # the hash tag puts every key in one slot of a cluster
-_BUDGETS = f"{_PREFIX}budgets"
-_VERSION_1_INDEX = f"{_PREFIX}meters"  # of the meters of all budgets
-_SCRIPT = files(__package__).joinpath("step.lua").read_text(encoding="utf-8")
+
+# The script's function for each kind of change.
+_CHANGES = {
+    Entry: "put",
+    feedback.Remaining: "remaining",
+    feedback.Answered: "answered",
+    feedback.Pause: "pause",
+    feedback.Shrink: "shrink",
+}
+
+
+def _lua(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"[{_lua(key)}] = {_lua(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value)
+
+
+_SCRIPT = f"local VERSION, STORED = {layout.VERSION}, {_lua(layout.REDIS_NAMES)} "
+_SCRIPT += files(__package__).joinpath("step.lua").read_text(encoding="utf-8")
 
 
 class _Meter(NamedTuple):
-    about: tuple[str, float, str]  # for the script: its name, its period and its budget's digest
+    id: MeterId
+    about: dict[str, Any]  # for the script
     keys: tuple[str, str, str]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def _index(digest: str) -> str:
-    return f"{_PREFIX}{digest}:meters"
 
 
 @lru_cache(4096)
 def _meter(name: str) -> _Meter:
-    budget, _, per, _ = json.loads(name)
-    key, digest = _PREFIX + _digest(name), _digest(name_prefix(budget))
-    return _Meter((name, per, digest), (f"{key}:entries", f"{key}:expiry", _index(digest)))
+    id = layout.meter_id(name)
+    budget = layout.redis_budget(id.budget)
+    about = {"name": name, "per": id.per or False, "budget": budget}
+    return _Meter(id, about, (*layout.redis_meter(name), layout.redis_index(budget)))
 
 
 def _is_meter(name: str) -> bool:
     try:
-        return isinstance(_meter(name).about[1], float)
+        return bool(_meter(name))
     except (ValueError, TypeError):
         return False
 
 
-def _state(name: str, fields: list[Any]) -> MeterState:
-    *numbers, notes = fields
-    return MeterState._make((name, *map(_number, numbers), dict(notes)))
+def _state(name: str, fields: dict[str, Any]) -> MeterState:
+    notes = dict(fields.pop("notes"))
+    numbers: dict[str, Any] = {field: _number(value) for field, value in fields.items()}
+    return MeterState(_meter(name).id, notes=notes, **numbers)
 
 
 def _number(value: float) -> float:
     return inf if value >= 1e299 else value  # the script's JSON has no infinity
 
 
+def _decision(take: Take, answer: Any, now: float) -> float | Denied | None:
+    if isinstance(answer, dict):
+        quota = take.reservation.quotas.all[answer["position"]]
+        numbers = answer["limit"], answer["wait"], answer["least_wait"]
+        return Denied(quota, answer["cause"], *map(_number, numbers))
+    return {"granted": 0.0, "marked": now, "not tried": None}[answer]
+
+
 class RedisStore(SharedStore):
-    """`server` is a URL, or an asyncio client of the caller's, which is left open."""
+    """Budgets that many machines share.
+
+    Args:
+        server: A URL, or a `redis.asyncio` client of the caller's, which is left open.
+        lease: Seconds after which a dead worker's slots come back.
+        patience: Seconds for which calls wait while the server is down.
+    """
 
     def __init__(self, server: str | Redis, *, lease: float = 15, patience: float = 5) -> None:
         super().__init__(lease, patience)
@@ -108,14 +124,14 @@ class RedisStore(SharedStore):
         return f"<RedisStore {self._label}>"
 
     @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Link]:
+    async def connect(self) -> AsyncIterator[Connection]:
         client, pid = self._new_client(), os.getpid()
         if client is None:
             assert not isinstance(self._server, str)
-            yield _Link(self, self._server)
+            yield _Connection(self, self._server)
             return
         try:
-            yield _Link(self, client)
+            yield _Connection(self, client)
         finally:
             if pid == os.getpid():  # a forked child leaves its parent's connection alone
                 await client.aclose()
@@ -133,14 +149,18 @@ class RedisStore(SharedStore):
         )
 
 
-class _Link:
+class _Connection:
     def __init__(self, store: RedisStore, client: Redis) -> None:
         self._store, self._client = store, client
         self._script = client.register_script(_SCRIPT)  # loaded again if the server lost it
 
     async def _run(self, names: Iterable[str], step: dict[str, Any]) -> Any:
         meters = [_meter(name) for name in names]
-        keys = [f"{_PREFIX}layout", _BUDGETS, *(key for meter in meters for key in meter.keys)]
+        keys = [
+            layout.REDIS_LAYOUT,
+            layout.REDIS_BUDGETS,
+            *(key for meter in meters for key in meter.keys),
+        ]
         text = json.dumps({**step, "meters": [meter.about for meter in meters]})
         async with asyncio.timeout(TIMEOUT):
             try:
@@ -151,7 +171,7 @@ class _Link:
                 await self._disconnect()
                 raise
         if "layout" in answer:
-            raise unknown_layout(answer["layout"], LAYOUT)
+            raise layout.unknown_version(answer["layout"])
         return answer
 
     async def _disconnect(self) -> None:
@@ -163,11 +183,12 @@ class _Link:
 
     async def pages(self, budget: str | None) -> AsyncIterator[list[MeterState]]:
         await self._run((), {"page": True})  # which refuses an unknown layout
-        prefix = name_prefix(budget)
-        digests = [_digest(prefix)]
+        prefix = layout.name_prefix(budget)
         if budget is None:
-            digests = [digest async for page in self._members(_BUDGETS) for digest in page]
-        for index in (*map(_index, digests), _VERSION_1_INDEX):
+            digests = [one async for page in self._members(layout.REDIS_BUDGETS) for one in page]
+        else:
+            digests = [layout.redis_budget(budget)]
+        for index in (*map(layout.redis_index, digests), layout.REDIS_VERSION_1_INDEX):
             async for members in self._members(index):
                 names = [name for name in members if name.startswith(prefix) and _is_meter(name)]
                 while names:
@@ -192,57 +213,54 @@ class _Link:
                 return
 
     async def step(
-        self, changes: Sequence[tuple[str, Change]], takes: Sequence[Take], reads: Sequence[str]
-    ) -> Outcome:
-        meters: dict[str, int] = {}  # each is sent once, and then named by its number
-        routes: dict[tuple[Route, bool], int] = {}
+        self,
+        changes: Sequence[tuple[str, Entry | feedback.Update]],
+        takes: Sequence[Take],
+        reads: Sequence[str],
+    ) -> StepResult:
+        # Each meter and each set of quotas is sent once, and then named by its number.
+        meters: dict[str, int] = {}
+        quota_sets: dict[tuple[Quotas, bool], int] = {}
 
         def meter(name: str) -> int:
             return meters.setdefault(name, len(meters) + 1)
 
         step: dict[str, Any] = {
-            "changes": [(meter(name), type(change).__name__, *change) for name, change in changes],
+            "changes": [(_CHANGES[type(change)], meter(name), *change) for name, change in changes],
             "takes": [
                 (
+                    quota_sets.setdefault((wanted.quotas, pinned), len(quota_sets) + 1),
                     id,
-                    routes.setdefault((t.route, pinned), len(routes) + 1),
-                    t.taken,
-                    t.headroom,
+                    wanted.reserved,
+                    False if wanted.headroom is None else wanted.headroom,
                     waited,
-                    t.insists,
+                    wanted.starving,
                 )
-                for id, t, waited, pinned in takes
+                for id, wanted, waited, pinned in takes
             ],
-            "routes": [
-                [
-                    {
-                        "meter": meter(need.name),
-                        "unit": need.unit + 1,
-                        "limit": need.limit,
-                        "assumed": need.assumed,
-                        "probe": need.probe,
-                        "headroom": need.headroom,
-                        "ttl": entry.ttl,
-                        "pinned": int(entry.pinned),
-                        "open": int(entry.open),
-                    }
-                    for need in route.needs
-                    for entry in [self._store.entry("", need, 0, pinned=pinned)]
-                ]
-                for route, pinned in routes
+            "quotas": [
+                [self._quota(quota, meter(quota.meter), pinned) for quota in quotas.all]
+                for quotas, pinned in quota_sets
             ],
             "reads": [meter(name) for name in reads],
         }
         answer = await self._run(meters, step)
         now = float(answer["now"])
-        verdicts = [
-            Refusal(v[0], v[1], *map(_number, v[2:]))
-            if isinstance(v, list)
-            else None
-            if v is False
-            else v * now
-            for v in answer["verdicts"]
-        ]
-        states = [_state(name, state) for name, state in zip(reads, answer["states"], strict=True)]
+        decisions = [_decision(*pair, now) for pair in zip(takes, answer["decisions"], strict=True)]
+        states = [_state(*pair) for pair in zip(reads, answer["states"], strict=True)]
         births = dict(zip(meters, answer["births"], strict=True))
-        return Outcome(now, answer["born"], births, verdicts, states)
+        return StepResult(now, answer["born"], births, decisions, states)
+
+    def _quota(self, quota: Quota, meter: int, pinned: bool) -> dict[str, Any]:
+        entry = self._store.entry("", quota, 0, pinned=pinned)
+        return {
+            "meter": meter,
+            "unit": quota.unit + 1,
+            "limit": quota.limit,
+            "assumed": quota.assumed,
+            "probe": quota.probe,
+            "headroom": quota.headroom,
+            "ttl": entry.ttl,
+            "pinned": int(entry.pinned),
+            "open": int(entry.open),
+        }

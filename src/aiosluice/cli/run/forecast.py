@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 import click
 
 from ... import Provider, Session
-from ...exchange import Quote
-from ...limits import Limit
+from ..._core.limits import Limit
+from ..._http import Quote
 from .inputs import Calls
 from .messages import duration, printable
 
@@ -32,7 +32,7 @@ class _Load:
         used = quote.prompt * PROMPT_SHARE + min(quote.ceiling, ANSWER_TOKENS)
         for limit in self._provider.limits:
             amount = quote.amounts.get(limit.unit, 0)
-            if refund and limit.unit == "tokens" and limit.per > ANSWER_SECONDS:
+            if refund and limit.unit == "tokens" and limit.per and limit.per > ANSWER_SECONDS:
                 # What is reserved and not used is held only until the answer comes.
                 amount -= max(0, amount - used) * (1 - ANSWER_SECONDS / limit.per)
             self._taken[limit, quote.model if "model" in limit.scope else None] += amount

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from yarl import URL
 
 from ...errors import NeverFits
-from ...providers.prompts import CEILINGS
+from ...providers._prompts import CEILINGS
 from .messages import Refusal
 from .table import Table
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import click
 
-from ...status import escape
+from ..._core.text import escape
 
 
 class Refusal(click.ClickException):

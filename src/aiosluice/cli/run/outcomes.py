@@ -5,11 +5,9 @@ from typing import Any
 
 from aiohttp import ClientResponse
 
+from ...providers._base import may_have_run
 from .replies import NOT_JSON, Reply
 from .results import REFUSED, SAVED, UNKNOWN
-
-# These statuses say that the server did no work. Any other 5xx may come after the work was done.
-NOT_RUN = (501, 503, 505)
 
 _PAGE = re.compile(
     r"(?:\s|<\?xml[^>]*>|<!--.*?-->)*+<(?:!doctype\s+html|html|head|body|meta|script|form)[\s>]",
@@ -27,10 +25,6 @@ _REFUSAL = re.compile(
     r"|permission|forbidden|not.found",
     re.IGNORECASE,
 )
-
-
-def may_have_run(status: int | None) -> bool:
-    return status is not None and status >= 500 and status not in NOT_RUN
 
 
 def judge_reply(method: str, response: ClientResponse, reply: Reply) -> tuple[int, str]:

@@ -15,14 +15,15 @@ from itertools import takewhile
 import aiohttp
 import anyio
 
+from ..._aiohttp import Session
+from ..._core.events import Event
 from ...bulk import bulk
 from ...errors import NeverFits, QuotaExhausted, RetriesExhausted, SluiceError
-from ...events import Event
-from ...providers.headers import request_id
-from ...session import Session
+from ...providers._base import may_have_run
+from ...providers._headers import request_id
 from .inputs import Call, Calls
 from .messages import say
-from .outcomes import judge_reply, may_have_run
+from .outcomes import judge_reply
 from .replies import Reply
 from .results import REFUSED, SAVED, TODO, UNKNOWN, Results
 
@@ -61,7 +62,7 @@ def note_event(events: Counter[str], event: Event) -> None:
 
 
 def _failed_after_work(status: int | None) -> bool:
-    return may_have_run(status) and status != OVERLOADED
+    return status is not None and may_have_run(status) and status != OVERLOADED
 
 
 class Sender:
@@ -138,9 +139,15 @@ class Sender:
 
     async def _exchange(self, call: Call, in_flight: Callable[[bool], None]) -> None:
         body, headers = call.body, JSON if call.body else None
-        options = {"headers": headers, "background": self._background, "in_flight": in_flight}
         try:
-            async with self._api.request(call.method, call.url, data=body, **options) as response:
+            async with self._api.request(
+                call.method,
+                call.url,
+                data=body,
+                headers=headers,
+                background=self._background,
+                in_flight=in_flight,
+            ) as response:
                 data, text = await response.read(), await response.text(errors="replace")
         except (SluiceError, aiohttp.ClientError, TimeoutError) as error:
             self._failed(call, error)

@@ -1,0 +1,367 @@
+"""An aiohttp session behind the gate."""
+
+from __future__ import annotations
+
+import json as jsonlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Self, Unpack
+
+import aiohttp
+import anyio
+from aiohttp import ClientResponse, ClientSession
+from multidict import CIMultiDict
+from yarl import URL
+
+from .._core.events import Hook
+from .._http import Call, CallOptions, Client, Pricing, Quote, Response, origin_of
+from .._http.options import check_api_key
+from .._http.origin import closed
+from .._jobs import Caller, Job, JobTracker, Owner
+from .._limiter import Pace, Status
+from ..providers import Provider, Request, Retry
+from ..stores import StoreLike
+from . import internals
+from .body import Body
+from .options import AttachOptions, HttpOptions, RequestOptions, SubmitOptions, check_keywords
+from .pending import PendingResponse
+from .redirects import REDIRECTS, follow
+from .sender import AiohttpSender
+from .silence import SilenceWatch
+
+_ABSOLUTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+
+
+class _Secret(str):
+    """A header value that stays out of the reprs of aiohttp's errors."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "'<key>'"
+
+
+class Session:
+    """Gates, sends, settles and retries every request to one service.
+
+    Use it with `async with`, or call `aclose`.
+
+    Args:
+        provider: The service, such as `providers.userbot()` or `Provider("acme", Rate(100))`.
+        base_url: Relative URLs are appended to it. The key is sent to no other origin.
+        api_key, account: Whose calls these are, unless a call says otherwise.
+        store: Where to count: "sqlite:///FILE", "redis://HOST", a Redis client or a store.
+            By default, all the sessions of a process count together in memory.
+        http: An aiohttp session of yours to send through, which is left open.
+        retry: In place of the provider's.
+        headroom, margin, pace, max_queue, on_event: As for `Limiter`.
+        http_options: For the `aiohttp.ClientSession` that is made if `http` is not given.
+    """
+
+    def __init__(
+        self,
+        provider: Provider,
+        base_url: str | URL,
+        *,
+        api_key: str | None = None,
+        account: str | None = None,
+        store: StoreLike | None = None,
+        headroom: float = 0.2,
+        http: ClientSession | None = None,
+        retry: Retry | None = None,
+        margin: float | None = None,
+        pace: Pace | None = None,
+        max_queue: int | None = None,
+        on_event: Hook | None = None,
+        **http_options: Unpack[HttpOptions],
+    ) -> None:
+        base = URL(base_url)
+        if base.scheme not in ("http", "https") or not base.host:
+            raise ValueError("base_url must begin with http:// or https:// and name a host")
+        if http and http_options:
+            raise TypeError(f"{', '.join(http_options)} cannot be given together with http=")
+        check_keywords(http_options, HttpOptions.__optional_keys__)
+        check_api_key(api_key)
+        self._client = Client(
+            provider,
+            store=store,
+            retry=retry,
+            headroom=headroom,
+            margin=margin,
+            pace=pace,
+            max_queue=max_queue,
+            on_event=on_event,
+        )
+        self.provider, self._options = provider, CallOptions(account=account)
+        self._key, self._signature = api_key, _Secret(provider.auth.prefix + (api_key or ""))
+        self._base, self._base_origin = base, origin_of(base)
+        self._origin = self._client.origin(self._base_origin)
+        self._http, self._http_options = http, None if http else http_options
+        self._jobs: JobTracker | None = None
+        self._silence = SilenceWatch()
+        self._closed = False
+
+    async def __aenter__(self) -> Self:
+        self._closed = False
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """Waiting calls raise `RuntimeError`. Running jobs are logged, and keep their slots."""
+        jobs, self._jobs = self._jobs, None
+        with anyio.CancelScope(shield=True):  # a submit on the wire must still get its job's id
+            try:
+                if jobs is not None:
+                    await jobs.close()
+            finally:
+                self._closed, self._silence = True, SilenceWatch()
+                self._client.close()
+                if self._http and self._http_options is not None:
+                    http, self._http = self._http, None
+                    await http.close()
+            await self._client.flush()
+
+    close = aclose
+
+    def __repr__(self) -> str:
+        return f"<Session {self._origin.limiter.name}>"
+
+    def request(
+        self, method: str, url: str | URL, **options: Unpack[RequestOptions]
+    ) -> PendingResponse:
+        """Send a request when the limits allow. Await it, or enter it with `async with`.
+
+        It takes aiohttp's keywords, gives an `aiohttp.ClientResponse`, and also takes:
+
+        Args:
+            max_wait: Raise `WaitTooLong` rather than wait more than this many seconds in all.
+            background: Yield to other calls, and leave them the session's headroom.
+            api_key, account, model: In place of the session's, or of the body's model.
+            tokens, cost: What to reserve, in place of the estimate.
+            in_flight: Called with True just before an attempt leaves, and with False when the call
+                goes back to waiting. If it raises, nothing is sent.
+        """
+        return PendingResponse(self._send(method.upper(), url, self._options, options))
+
+    def get(self, url: str | URL, **options: Unpack[RequestOptions]) -> PendingResponse:
+        """Send a GET. See `request`."""
+        return PendingResponse(self._send("GET", url, self._options, options))
+
+    def post(self, url: str | URL, **options: Unpack[RequestOptions]) -> PendingResponse:
+        """Send a POST. See `request`."""
+        return PendingResponse(self._send("POST", url, self._options, options))
+
+    def put(self, url: str | URL, **options: Unpack[RequestOptions]) -> PendingResponse:
+        """Send a PUT. See `request`."""
+        return self.request("PUT", url, **options)
+
+    def patch(self, url: str | URL, **options: Unpack[RequestOptions]) -> PendingResponse:
+        """Send a PATCH. See `request`."""
+        return self.request("PATCH", url, **options)
+
+    def delete(self, url: str | URL, **options: Unpack[RequestOptions]) -> PendingResponse:
+        """Send a DELETE. See `request`."""
+        return self.request("DELETE", url, **options)
+
+    def options(self, url: str | URL, **options: Unpack[RequestOptions]) -> PendingResponse:
+        """Send an OPTIONS. See `request`."""
+        return self.request("OPTIONS", url, **options)
+
+    def head(self, url: str | URL, **options: Unpack[RequestOptions]) -> PendingResponse:
+        """Send a HEAD, which by default follows no redirect. See `request`."""
+        options.setdefault("allow_redirects", False)
+        return self.request("HEAD", url, **options)
+
+    def quote(self, method: str, url: str | URL, *, json: Any = None) -> Quote:
+        """What a request would reserve, or `NeverFits`. Nothing is spent or sent."""
+        size = 0 if json is None else len(jsonlib.dumps(json))
+        request = Request(method.upper(), _join(self._base, url)[0], json, size)
+        return Pricing(self._origin, request, None, None, None).quote()
+
+    async def status(self) -> Status:
+        """Each limit's use, who waits on it and for about how long."""
+        return await self._origin.status()
+
+    async def submit(self, url: str | URL, *, poll: str, **options: Unpack[SubmitOptions]) -> Job:
+        """POST a job once a slot is free, and follow it at `poll`, in which `{id}` is its id.
+
+        Takes the keywords of `request`, and the fields of `providers.Jobs` for this job alone.
+        """
+        return await self._tracker().submit(str(url), poll, self._caller(options))
+
+    async def attach(self, job_id: str, *, poll: str, **options: Unpack[AttachOptions]) -> Job:
+        """Follow a job that was submitted earlier or elsewhere. This never waits for a slot.
+
+        Give the `api_key` and `account` that it was submitted with, if not the session's.
+        """
+        check_keywords(options, AttachOptions.__optional_keys__)
+        return self._tracker().attach(str(job_id), poll, self._caller(options))
+
+    async def job_ended(
+        self,
+        job_id: str,
+        document: Any = None,
+        *,
+        api_key: str | None = None,
+        account: str | None = None,
+    ) -> None:
+        """Report a webhook: the job's slot is free at once, and `document` is its result.
+
+        Give the `api_key` and `account` that it was submitted with, if not the session's.
+        """
+        caller = self._caller({"api_key": api_key, "account": account})
+        self._tracker().ended(str(job_id), document, caller.owner)
+
+    def _caller(self, given: Mapping[str, Any]) -> Caller:
+        keywords, auth = dict(given), self.provider.auth
+        options = self._options.taking(keywords)
+        headers = keywords["headers"] = CIMultiDict(keywords.get("headers") or ())
+        key = options.api_key or headers.get(auth.header, "").removeprefix(auth.prefix) or self._key
+        return Caller(Owner(key, options.account), options, keywords)
+
+    def _tracker(self) -> JobTracker:
+        self._open_http()
+        if self._jobs is None:
+            self._jobs = JobTracker(self._origin, self._fetch)
+        return self._jobs
+
+    def _open_http(self) -> ClientSession:
+        if self._closed:
+            raise closed()
+        if self._http is None:
+            options: dict[str, Any] = dict(self._http_options or {})
+            if "connector" not in options:
+                options["connector"] = internals.Connector()
+            self._http = ClientSession(**options)
+        return self._http
+
+    async def _fetch(
+        self,
+        method: str,
+        url: str | URL,
+        options: CallOptions,
+        keywords: Mapping[str, Any],
+        timeout: float | None = None,
+    ) -> Response:
+        """The session as a `Handler`."""
+        keywords = {**keywords, "raise_for_status": False}
+        if timeout is not None:
+            keywords["timeout"] = aiohttp.ClientTimeout(total=timeout)
+        async with await self._send(method, url, options, keywords) as response:
+            try:
+                return Response(response.status, await response.json(content_type=None))
+            except ValueError:
+                return Response(response.status, await response.text(errors="replace"))
+
+    async def _send(
+        self, method: str, target: str | URL, options: CallOptions, keywords: Any
+    ) -> ClientResponse:
+        """`keywords` are a `RequestOptions`. What is left of them after ours goes to aiohttp."""
+        http, provider = self._open_http(), self.provider
+        json, data = keywords.pop("json", None), keywords.pop("data", None)
+        check, follows, most_redirects = None, True, 10
+        if keywords:
+            check_keywords(keywords, RequestOptions.__optional_keys__)
+            options, check = options.taking(keywords), keywords.pop("raise_for_status", None)
+            follows = keywords.pop("allow_redirects", follows)
+            most_redirects = keywords.pop("max_redirects", most_redirects)
+        url, origin = _join(self._base, target)
+        body = Body.of(http, json, data)
+        sender = AiohttpSender(http, method, url, body, keywords)
+        try:
+            # A fitted call is written out again later, when the caller's dict may have changed.
+            rules = provider.tokens
+            if body and (rules and rules.fit if data is None else rules or provider.cost):
+                json = await body.document(provider.max_body)
+            key = self._sign(sender, origin, options.api_key)
+            call = self._call(sender, origin, json, key, options)
+            response = await call.run()
+            if follows and response.status in REDIRECTS:
+                response = await self._follow(sender, call, response, most_redirects)
+        finally:
+            sender.close()
+            if body and data is not None:
+                await body.release()
+        if check := http.raise_for_status if check is None else check:
+            await _raise_for_status(response, check)
+        return response
+
+    async def _follow(
+        self, sender: AiohttpSender, call: Call[ClientResponse], response: ClientResponse, most: int
+    ) -> ClientResponse:
+        """Make one more call for each redirect."""
+        json, key, options = call.request.body, call.scope.key, call.options
+        history: tuple[ClientResponse, ...] = ()
+        while response.status in REDIRECTS and "Location" in response.headers:
+            history, before = (*history, response), origin_of(sender.url)
+            follow(sender, history, most, self.provider.auth.header)
+            self._open_http()
+            if (origin := origin_of(sender.url)) != before:
+                key = None
+            if sender.method != call.request.method:  # what was a POST goes on as a GET
+                json, options = None, replace(options, tokens=None, cost=None)
+            call = self._call(sender, origin, json, key, replace(options, max_wait=call.max_wait))
+            call.sent = True
+            response = await call.run()
+            internals.set_history(response, history)
+        return response
+
+    def _call(
+        self, sender: AiohttpSender, origin: str, json: Any, key: str | None, options: CallOptions
+    ) -> Call[ClientResponse]:
+        where = self._origin
+        if origin != self._base_origin:
+            where, options = self._client.foreign(origin), replace(options, tokens=None, cost=None)
+        request = Request(sender.method, sender.url, json, sender.body.size if sender.body else 0)
+        call = Call(where, sender, request, sender.headers, key, options)
+        if call.pricing.generates:
+            sender.allow_long_answer(self._silence)
+        return call
+
+    def _sign(self, sender: AiohttpSender, origin: str, key: str | None) -> str | None:
+        """Add the key, unless the caller's headers hold one. Gives the key that is sent."""
+        auth, headers = self.provider.auth, sender.headers
+        if key is None and auth.header in headers:
+            signature = headers[auth.header]
+        elif origin != self._base_origin:
+            sender.withhold_defaults(auth.header)
+            return None
+        elif key:
+            headers[auth.header] = _Secret(auth.prefix + key)
+            return key
+        elif self._key:
+            headers[auth.header] = self._signature
+            return self._key
+        elif not (signature := sender.http.headers.get(auth.header, "")):
+            return None
+        headers[auth.header] = _Secret(signature)
+        return signature.removeprefix(auth.prefix)
+
+
+async def _raise_for_status(response: ClientResponse, check: Any) -> None:
+    if not callable(check):
+        return response.raise_for_status()
+    try:
+        await check(response)
+    except BaseException:
+        response.close()
+        raise
+
+
+@lru_cache(256)
+def _join(base: URL, target: str | URL) -> tuple[URL, str]:
+    """A request's URL and its origin. A relative one is appended to the base's path."""
+    text = str(target)
+    if _ABSOLUTE.match(text):
+        url = URL(target)
+    else:
+        prefix = str(base.with_query(None).with_fragment(None)).rstrip("/")
+        url = URL(
+            f"{prefix}/{text.lstrip('/')}" if text else prefix, encoded=isinstance(target, URL)
+        )
+        url = url.extend_query(base.query) if base.query else url
+    return url, origin_of(url)

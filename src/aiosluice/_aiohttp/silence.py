@@ -1,0 +1,41 @@
+"""The default timeout of a generation call: a limit on the server's silence, not on total time."""
+
+from __future__ import annotations
+
+from asyncio import get_running_loop
+
+from aiohttp import ClientTimeout
+from aiohttp.client import DEFAULT_TIMEOUT
+from aiohttp.client_proto import ResponseHandler
+
+from .._http import Attempt
+
+LONGEST_SILENCE = 1800.0  # seconds; a whole answer may take this long when it is not streamed
+UNWATCHED_FOR = 10.0
+
+NO_LIMIT = ClientTimeout(total=None, sock_connect=DEFAULT_TIMEOUT.sock_connect)
+READ_LIMIT = ClientTimeout(None, sock_connect=NO_LIMIT.sock_connect, sock_read=LONGEST_SILENCE)
+
+
+class SilenceWatch:
+    """Gives a connection the limit of `READ_LIMIT` once its call has run for a while.
+
+    Setting that limit on every call would cost a timer for each chunk, and would not cover a server
+    that never reads the request.
+    """
+
+    def __init__(self) -> None:
+        self._recent: dict[ResponseHandler, Attempt] = {}
+
+    def add(self, protocol: ResponseHandler, attempt: Attempt) -> None:
+        if not self._recent:
+            get_running_loop().call_later(UNWATCHED_FOR, self._set_limits)
+        self._recent[protocol] = attempt
+
+    def _set_limits(self) -> None:
+        recent, self._recent = self._recent, {}
+        for protocol, attempt in recent.items():
+            if not attempt.ended:
+                protocol.read_timeout = LONGEST_SILENCE
+                if protocol.transport and protocol.transport.is_reading():
+                    protocol.start_timeout()

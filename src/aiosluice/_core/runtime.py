@@ -1,0 +1,49 @@
+"""What the floors above need of the process: its clock, background tasks and news of a fork."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import os
+from collections.abc import Coroutine
+from time import monotonic
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
+
+T = TypeVar("T")
+
+log = logging.getLogger("aiosluice")
+running_loop = asyncio._get_running_loop  # gives None outside a loop
+
+
+def clock() -> float:
+    """The running loop's time, which tests may make virtual."""
+    loop = running_loop()
+    return loop.time() if loop else monotonic()
+
+
+def spawn(work: Coroutine[Any, Any, T], *, inherit_context: bool = False) -> asyncio.Task[T]:
+    """Start a task on the loop's next turn.
+
+    The loop's task factory is bypassed, since an eager one would run `work` before its caller has
+    recorded the task or let go of a lock.
+    """
+    return asyncio.Task(work, context=None if inherit_context else contextvars.Context())
+
+
+class ForkAware(Protocol):
+    def after_fork(self) -> None:
+        """Called in a forked child, where the parent's threads, loops and calls do not go on."""
+
+
+fork_aware: WeakSet[ForkAware] = WeakSet()
+
+
+def _after_fork() -> None:
+    for member in list(fork_aware):
+        member.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,26 @@
+"""One call's life, for every HTTP library: cost, admit, send, read, settle, retry."""
+
+from .attempt import Attempt
+from .call import Call
+from .client import Client
+from .options import CallKeywords, CallOptions, Handler, Response
+from .origin import Origin, origin_of
+from .pricing import Pricing, Quote
+from .sender import IDEMPOTENT, Sender, SendError
+
+__all__ = [
+    "IDEMPOTENT",
+    "Attempt",
+    "Call",
+    "CallKeywords",
+    "CallOptions",
+    "Client",
+    "Handler",
+    "Origin",
+    "Pricing",
+    "Quote",
+    "Response",
+    "SendError",
+    "Sender",
+    "origin_of",
+]

@@ -1,0 +1,281 @@
+"""One request, from its first admission to its last attempt."""
+
+from __future__ import annotations
+
+import json
+import random
+import time
+from typing import Generic, TypeVar
+
+from .._core.errors import NeverFits, SluiceError
+from .._core.feedback import Feedback, Reading
+from .._core.limits import Scope
+from .._core.runtime import clock
+from .._limiter import LONGEST_PAUSE, next_rank
+from ..providers import Reply, Request
+from ..providers._base import may_have_run
+from ..providers._headers import Headers
+from ..providers._usage import UsageReader
+from .attempt import Attempt
+from .failure import Failure, json_object
+from .options import CallOptions
+from .origin import Origin, closed
+from .pricing import Pricing
+from .retry import Decision, decide
+from .sender import IDEMPOTENT, Sender
+from .shrinking import shrink
+
+R = TypeVar("R")
+
+_ACCEPTED = Feedback("accepted")
+
+
+class Call(Generic[R]):
+    def __init__(
+        self,
+        origin: Origin,
+        sender: Sender[R],
+        request: Request,
+        headers: Headers,
+        key: str | None,
+        options: CallOptions,
+    ) -> None:
+        self._origin, self._sender, self.options = origin, sender, options
+        self.request, self._headers = request, headers
+        self.pricing = Pricing(origin, request, options.model, options.tokens, options.cost)
+        self.scope = Scope(key, self.pricing.model, options.account)
+        self.max_wait = options.max_wait  # what is left of it
+        self.sent = False  # some attempt has left
+        self._took_effect = False  # some attempt may have
+        self._rank, self._closings = next_rank(), origin.closings
+        self._attempts = 0  # that have ended in a failure
+        self._failures = 0  # those of them that count against `Retry.attempts`
+
+    async def run(self) -> R:
+        try:
+            while True:
+                attempt = await self._admit()
+                try:
+                    response = await self._try(attempt)
+                except BaseException:
+                    attempt.finish()
+                    raise
+                if response is not None:
+                    return response
+        except SluiceError as error:
+            error.sent = self.sent
+            self._origin.limiter.emit("gave_up", self.pricing.model, error=type(error).__name__)
+            raise
+        finally:
+            self.pricing.note_ended()
+
+    async def _admit(self) -> Attempt:
+        limiter, pricing, options = self._origin.limiter, self.pricing, self.options
+        headroom = (options.headroom or limiter.headroom) if options.background else None
+        while True:
+            demand = limiter.demand(self.scope, pricing.amounts(), pricing.offer, headroom)
+            pricing.check()
+            if pricing.unbounded:
+                pricing.warn_if_unbounded()
+            began = clock() if self.max_wait or limiter.has_hook else 0
+            try:
+                grant = await limiter.acquire([demand], self._rank, self.max_wait, retry=self.sent)
+            except NeverFits as error:
+                if pricing.narrow(error):
+                    continue
+                raise
+            finally:
+                if self.max_wait:
+                    self._spend(clock() - began)
+            if limiter.has_hook:
+                limiter.emit("admitted", pricing.model, grant.reserved, seconds=clock() - began)
+            return Attempt(self._origin, pricing, grant)
+
+    async def _try(self, attempt: Attempt) -> R | None:
+        """The response for the caller, or None if the call must go round again."""
+        sender, body = self._sender, self._prepare(attempt)
+        try:
+            response = await sender.send(attempt, body)
+        except BaseException as error:
+            if await self._send_failed(attempt, error):
+                return None
+            raise
+        self.sent = True
+        try:
+            status, headers = sender.head(response)
+            readings = self._readings(headers)
+            failure = (
+                await self._judge(response, status, headers, readings) if status >= 400 else None
+            )
+            if failure:
+                if await self._failed(attempt, failure, response):
+                    return None
+            else:
+                self._answered(attempt, status, readings)
+                if self.pricing.fit and status < 300 and await self._was_cut(attempt, response):
+                    return None
+            sender.watch(response, attempt)
+        except BaseException:
+            sender.discard(response)
+            raise
+        return response
+
+    def _prepare(self, attempt: Attempt) -> bytes | None:
+        """The last steps before sending. Gives a body to send in place of the caller's, if any."""
+        pricing, body = self.pricing, None
+        try:
+            self._check_open()
+            if pricing.fit:
+                pricing.note_offered()
+                body = json.dumps({**self.request.body, "max_tokens": pricing.ceiling}).encode()
+            if self.options.in_flight:
+                self.options.in_flight(True)
+        except BaseException:
+            attempt.cancel()
+            raise
+        return body
+
+    def _readings(self, headers: Headers) -> list[Reading]:
+        provider = self._origin.provider
+        readings = provider.readings(headers, time.time())
+        return readings and [r._replace(window=r.window or provider.window) for r in readings]
+
+    async def _judge(
+        self, response: R, status: int, headers: Headers, readings: list[Reading]
+    ) -> Failure | None:
+        body = await self._sender.peek(response, False)
+        verdict = self._origin.provider.judge(Reply(status, headers, json_object(body)))
+        return None if verdict == "answer" else Failure(verdict, status, headers, body, readings)
+
+    def _answered(self, attempt: Attempt, status: int, readings: list[Reading]) -> None:
+        if self.options.on_effect:  # a 307 or a 308 asks for the request to be made elsewhere
+            self._took_effect |= status < 307 or may_have_run(status)
+            self._report_effect()
+        if streaks := self._origin.history.streaks:
+            streaks.note_success(attempt.grant.server_id, attempt.pauses_when_sent)
+        if status < 400:
+            attempt.replied(Feedback("accepted", readings) if readings else _ACCEPTED)
+        else:
+            attempt.replied(Feedback("rejected" if status < 500 else "failed", readings))
+        if status < 300 and self.pricing.metered:
+            attempt.reader = UsageReader()
+
+    async def _was_cut(self, attempt: Attempt, response: R) -> bool:
+        """Whether a `max_tokens` of our own choosing cut the answer, which ends the attempt."""
+        body = await self._sender.peek(response, True)
+        if not self.pricing.was_cut(body):
+            return False
+        assert attempt.reader
+        attempt.reader.feed(body)
+        attempt.finish(complete=True)
+        self._sender.discard(response)
+        self._back_to_waiting()
+        return True
+
+    async def _send_failed(self, attempt: Attempt, error: BaseException) -> bool:
+        """No reply came. True if the request is to be sent again."""
+        kind = self._sender.classify(error)
+        if kind == "unsendable":
+            attempt.cancel()
+        elif kind != "unsent":
+            self.sent = self._took_effect = True
+        if kind in ("unsent", "dropped"):
+            failure = Failure("unavailable" if kind == "unsent" else "failed", cause=error)
+            return await self._failed(attempt, failure, None)
+        self._report_effect()
+        return False
+
+    async def _failed(self, attempt: Attempt, failure: Failure, response: R | None) -> bool:
+        """Carry out the retry decision. True to send again; False to hand over what came."""
+        origin, limiter, model = self._origin, self._origin.limiter, self.pricing.model
+        self._took_effect |= failure.verdict == "failed"
+        decision = self._decide(attempt, failure)
+        if failure.verdict in ("throttled", "crowded"):
+            limiter.emit("throttled", model, seconds=decision.wait, status=failure.status)
+        if decision.action != "retry":
+            self._report_effect()
+        if decision.action == "return":
+            return False
+        if response is not None:
+            self._sender.discard(response)
+        reserved, never_left = attempt.grant.reserved, failure.status is None and attempt.sends <= 1
+        if failure.is_refusal:
+            attempt.finish(charged=(charged := self.pricing.refused(reserved)))
+            if failure.verdict == "throttled" and origin.provider.shrinks:
+                await shrink(
+                    attempt.grant, charged, origin.history.streaks[attempt.grant.server_id]
+                )
+        else:
+            free = failure.verdict == "unavailable" and never_left
+            attempt.finish(charged=[0] * len(reserved) if free else None)
+        if decision.action == "raise" or not self._may_retry():
+            replayable = self._sender.replayable
+            error = await failure.error(origin, attempt.grant, self._attempts, replayable)
+            raise error from failure.cause
+        limiter.emit("retried", model, seconds=decision.wait, status=failure.status)
+        self._back_to_waiting()
+        if decision.pause == "call":
+            await limiter.back_off(decision.wait, self.max_wait)
+            self._spend(decision.wait)
+        elif decision.loses_place:
+            self._rank = next_rank()
+        return True
+
+    def _decide(self, attempt: Attempt, failure: Failure) -> Decision:
+        """Count the failure, decide, and tell the limiter of any pause."""
+        origin, grant, now = self._origin, attempt.grant, clock()
+        excused = failure.verdict == "throttled" and origin.count_was_lost()
+        self._attempts += 1
+        self._failures += not (excused or failure.verdict == "crowded")
+        streak = origin.history.streaks.current(grant.server_id, now)
+        so_far, asked = (
+            streak.note_failure(self._rank, attempt.pauses_when_sent, now),
+            failure.asked_wait(),
+        )
+        decision = decide(
+            failure.verdict,
+            failures=self._failures,
+            safe=self._is_safe_to_repeat(),
+            can_retry=self._sender.replayable and self._may_retry(),
+            asked=asked,
+            streak=so_far,
+            retry=origin.retry,
+            chance=random.random(),
+        )
+        attempt.replied(
+            Feedback(
+                "failed" if failure.status else "silent",
+                failure.readings,
+                pause=decision.wait if decision.pause == "all" else None,
+                slots_pause=decision.wait if decision.pause == "slots" else None,
+            )
+        )
+        if decision.pause == "all":
+            streak.note_pause(so_far.pauses, asked, decision.wait)
+            if now - streak.began > LONGEST_PAUSE:
+                grant.give_up_waiters(decision.wait)
+        return decision
+
+    def _is_safe_to_repeat(self) -> bool:
+        keyed = "idempotency-key" in self._headers or "x-idempotency-key" in self._headers
+        return keyed or self.request.method in IDEMPOTENT or self._origin.provider.resend
+
+    def _may_retry(self) -> bool:
+        return self.options.may_retry is None or self.options.may_retry()
+
+    def _report_effect(self) -> None:
+        if self._took_effect and self.options.on_effect:
+            self.options.on_effect()
+
+    def _back_to_waiting(self) -> None:
+        self._check_open()
+        if self.options.in_flight:
+            self.options.in_flight(False)
+
+    def _spend(self, seconds: float) -> None:
+        if self.max_wait:
+            self.max_wait = max(0, self.max_wait - seconds)
+
+    def _check_open(self) -> None:
+        if self._origin.closings != self._closings:
+            raise closed()

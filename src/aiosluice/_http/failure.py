@@ -1,0 +1,93 @@
+"""A failed attempt, and the error that it becomes if it is the call's last."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from math import inf
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from .._core.errors import (
+    NeverFits,
+    QuotaExhausted,
+    RetriesExhausted,
+    SluiceError,
+    StoreUnavailable,
+)
+from .._core.text import describe, figure
+from .._limiter import Grant
+from ..providers import Reading, Reply, Verdict
+from ..providers._headers import Headers, request_id, retry_after
+from ..providers._usage import parse_json
+from .origin import Origin
+
+KEPT, QUOTED = 2000, 300  # characters of the body that an error keeps, and that its message shows
+
+
+def json_object(body: bytes) -> Mapping[str, Any]:
+    return parsed if isinstance(parsed := parse_json(body), dict) else {}
+
+
+class Failure(NamedTuple):
+    verdict: Verdict
+    status: int | None = None  # None if no reply came
+    headers: Headers = MappingProxyType({})
+    body: bytes = b""
+    readings: Sequence[Reading] = ()
+    cause: BaseException | None = None
+
+    @property
+    def is_refusal(self) -> bool:
+        """The server turned the request down for a limit of its own, and did no work."""
+        return self.verdict in ("throttled", "crowded", "spent", "oversized")
+
+    def asked_wait(self) -> float | None:
+        wait = retry_after(self.headers, time.time())
+        if wait is None and self.verdict == "throttled":
+            spent = [r for r in self.readings if not r.remaining and not r.refills]
+            return max((reading.reset for reading in spent if reading.reset), default=None)
+        return wait
+
+    async def error(
+        self, origin: Origin, grant: Grant, attempts: int, replayable: bool
+    ) -> SluiceError:
+        facts, name = self._facts(grant.quotas.scope.key), origin.provider.name
+        said = f"{self.status}: {facts['body'][:QUOTED]!r}"
+        if self.verdict == "spent":
+            advice = "Waiting will not help: add credit or budget."
+            return QuotaExhausted(f"{name} answered {said}. {advice}", **facts)
+        if self.verdict == "oversized":
+            needed = grant.reserved[origin.limiter.units.places.get("tokens", 0)]
+            facts |= {"unit": "tokens", "needed": needed, "limit": inf}
+            return NeverFits(f"{name} answered {said}. Make the call smaller.", **facts)
+        count = await _our_count(origin, grant)
+        ours = "; ".join(f"{figure(used)} of {limit}" for limit, used in count.items())
+        last = said if self.status else type(self.cause).__name__
+        stream = "Its body is a stream that cannot be read twice: give bytes or a seekable file."
+        return RetriesExhausted(
+            f"{name} failed {attempts} attempt(s), the last with {last}. "
+            + (f"Our count was {ours}. " if ours else "")
+            + ("Try again later." if replayable else stream),
+            attempts=attempts,
+            count=count,
+            **facts,
+        )
+
+    def _facts(self, key: str | None) -> dict[str, Any]:
+        text = self.body.decode(errors="replace")
+        stated = Reply(0, {}, json_object(self.body)).error.get("request_id")
+        return {
+            "status": self.status,
+            "body": (text.replace(key, "<key>") if key else text)[:KEPT],
+            "request_id": request_id(self.headers) or stated,
+        }
+
+
+async def _our_count(origin: Origin, grant: Grant) -> dict[str, float]:
+    quotas = grant.quotas.declared
+    with suppress(StoreUnavailable):
+        pairs = zip(quotas, await origin.limiter.read(quotas), strict=True)
+        return {describe(q.limit, q.id.unit or "", q.per): state.used for q, state in pairs}
+    return {}

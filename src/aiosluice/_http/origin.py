@@ -1,0 +1,81 @@
+"""A provider at one origin: its limiter, and what this process remembers of its calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import inf
+from time import monotonic
+from typing import Any
+
+from yarl import URL
+
+from .._core.recent import Recent
+from .._core.runtime import log
+from .._limiter import ServerLimiter, Status
+from ..providers import Provider, Retry
+from ..providers._fitting import Fit
+from ..providers._prompts import Calibration
+from ..stores import Store
+from .streaks import FailureStreaks
+
+
+def origin_of(url: URL) -> str:
+    return f"{url.scheme}://{url.host_port_subcomponent}"
+
+
+class History:
+    """Shared by every client of one budget in this process."""
+
+    def __init__(self) -> None:
+        self.calibrations: Recent[tuple[str | None, int], Calibration] = Recent()
+        self.fits: Recent[str | None, Fit] = Recent()
+        self.streaks = FailureStreaks()
+        self.repeats = self.repeated_tokens = 0
+        self._warnings: set[str] = set()
+
+    def warn_once(self, message: str, *values: object) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning(message, *values)
+
+
+class Origin:
+    """A call may go on only while `closings` is what it was when the call began."""
+
+    def __init__(
+        self, provider: Provider, origin: str, store: Store, retry: Retry, **options: Any
+    ) -> None:
+        name = f"{provider.name} at {origin}"
+        self.provider, self.store, self.retry = provider, store, retry
+        self.limiter = ServerLimiter(
+            provider.limits, store, name, server_scope=provider.scope, **options
+        )
+        self.history = store.in_process((History, name), History)
+        units, rules = self.limiter.units, provider.tokens
+        self.default_amounts = units.overlay(units.defaults, rules.reserve(0, 0) if rules else {})
+        token_limits = [limit.limit for limit in provider.limits if limit.unit == "tokens"]
+        self.most_tokens = min(token_limits, default=inf)
+        self.windows_start_late = bool(rules and rules.restamp)
+        self.closings = 0
+        self.downloads: set[Callable[[], None]] = set()  # each ends a reply that is still arriving
+
+    async def status(self) -> Status:
+        status, history = await self.limiter.status(), self.history
+        return replace(status, repeats=history.repeats, repeated_tokens=history.repeated_tokens)
+
+    def close(self) -> None:
+        """Fail the calls that wait, and free the slots of replies that were never read out."""
+        self.closings += 1
+        self.limiter.interrupt(closed)
+        for finish in list(self.downloads):
+            finish()
+
+    def count_was_lost(self) -> bool:
+        """Whether the store lost its data so lately that it may have forgotten our own spending."""
+        window = max((limit.per for limit in self.provider.limits if limit.per), default=0)
+        return monotonic() - self.store.lost_at <= min(window, 900)
+
+
+def closed() -> RuntimeError:
+    return RuntimeError("Session is closed")

@@ -1,0 +1,21 @@
+"""Admission: limiters, the scheduler behind them, and their status."""
+
+from .grant import Grant
+from .limiter import Limiter, Permit
+from .local import Pace, open_file_limit
+from .server import ServerLimiter
+from .status import Status, survey
+from .waiter import LONGEST_PAUSE, next_rank
+
+__all__ = [
+    "LONGEST_PAUSE",
+    "Grant",
+    "Limiter",
+    "Pace",
+    "Permit",
+    "ServerLimiter",
+    "Status",
+    "next_rank",
+    "open_file_limit",
+    "survey",
+]

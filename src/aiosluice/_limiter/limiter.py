@@ -1,0 +1,238 @@
+"""The gate for any coroutine: `Limiter`, and the permits that it gives."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from asyncio import Task, current_task, get_running_loop
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, ParamSpec, Self, TypeVar
+
+from .._core.errors import SluiceError
+from .._core.events import Hook
+from .._core.limits import Limit, Scope, check_number
+from .._core.quota import Reservation
+from .._core.runtime import running_loop
+from ..stores import MemoryStore, SharedStore, StoreLike, open_store
+from .base import BaseLimiter
+from .local import Pace
+from .scheduler import Scheduler
+from .units import ONE
+from .waiter import Waiter, next_rank
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_NO_SCOPE = Scope()
+_NEW, _WAITING, _OPEN, _CLOSED = range(4)
+
+
+class Permit:
+    """Leave to make one call, from `Limiter.reserve`.
+
+    Entering it with `async with` waits for room. Leaving it gives back its slots.
+    """
+
+    __slots__ = ("_limiter", "_max_wait", "_reservation", "_scheduler", "_state")
+
+    _scheduler: Scheduler
+
+    def __init__(self, limiter: Limiter, reservation: Reservation, max_wait: float | None) -> None:
+        self._limiter = limiter
+        self._reservation = reservation
+        self._max_wait = max_wait
+        self._state = _NEW
+
+    async def __aenter__(self) -> Self:
+        if self._state != _NEW:
+            raise RuntimeError("a permit serves one call: reserve another")
+        limiter, reservation, loop = self._limiter, self._reservation, get_running_loop()
+        scheduler = self._scheduler = limiter._memory_scheduler or limiter._scheduler(loop)
+        take, now = limiter._take, loop.time()
+        if (
+            take is None
+            or limiter._local
+            or (scheduler.waiters and not scheduler.is_clear(reservation.quotas.keys))
+            or take(reservation, now) is not None
+        ):
+            self._state, future = _WAITING, loop.create_future()
+            local, max_wait, queue_limit = limiter._local, self._max_wait, limiter._queue_limit
+            waiter = Waiter(reservation, local, next_rank(), max_wait, queue_limit, future, now)
+            try:
+                scheduler.join(waiter)
+                outcome = await future
+                if outcome is not reservation:
+                    raise limiter._error(outcome, max_wait)
+            except BaseException as error:
+                scheduler.leave(waiter)
+                if isinstance(error, SluiceError):
+                    model = reservation.quotas.scope.model
+                    limiter._emit("gave_up", model, error=type(error).__name__)
+                raise
+        self._state = _OPEN
+        if limiter._hook is not None:
+            model, waited = reservation.quotas.scope.model, loop.time() - now
+            limiter._emit("admitted", model, reservation.reserved, seconds=waited)
+        return self
+
+    async def __aexit__(self, kind: object, error: object, trace: object) -> None:
+        if self._state == _OPEN:
+            self._state = _CLOSED
+            reservation, scheduler = self._reservation, self._scheduler
+            if quotas := reservation.quotas.closing:
+                scheduler.counts.release(reservation, quotas)
+                if scheduler.waiters:
+                    scheduler.wake(quotas)
+
+    def settle(
+        self,
+        *,
+        requests: float | None = None,
+        tokens: float | None = None,
+        cost: Mapping[str, float] | None = None,
+    ) -> None:
+        """Say what the call really used. Units left out stay as they are.
+
+        What was not used is free at once. What was used above the reservation counts from now.
+        The last settlement stands, even if it is made after the `async with` block.
+        """
+        if self._state < _OPEN:
+            raise RuntimeError("a permit can be settled only once it has been entered")
+        limiter, reservation, scheduler = self._limiter, self._reservation, self._scheduler
+        so_far = reservation.counted
+        if reservation.excess is not None:
+            so_far = [a + b for a, b in zip(so_far, reservation.excess.counted, strict=True)]
+        used = limiter._units.given(so_far, requests, tokens, cost)
+        scheduler.counts.settle(reservation, used)
+        if scheduler.waiters:
+            scheduler.wake(reservation.quotas.windows)
+        if limiter._hook is not None:
+            limiter._emit("settled", reservation.quotas.scope.model, used)
+
+
+class Limiter(BaseLimiter):
+    """Admits calls, in order, when every one of its limits has room.
+
+    Use `reserve` to give a call's cost and scope. `async with limiter` and the decorator `@limiter`
+    pay the default cost.
+
+    Args:
+        limits: Any number of `Rate` and `Slots`.
+        store: Where to count: "sqlite:///FILE", "redis://HOST", a Redis client or a store.
+            By default the limiter has a budget of its own, in memory.
+        name: The budget's name. Limiters with the same store and name count together.
+        headroom: The share of each limit that background calls leave free.
+        margin: Seconds for which a call is still counted after its window, for its way to the
+            server. By default 1% of the window, and at most 1 s.
+        pace: Spaces calls out, at this many a second or by an aiolimiter bucket.
+        max_queue: With this many calls waiting, a further one raises `WaitTooLong`.
+        on_event: Called with an `Event` at each step of a call.
+    """
+
+    def __init__(
+        self,
+        *limits: Limit,
+        store: StoreLike | None = None,
+        name: str | None = None,
+        headroom: float = 0.2,
+        margin: float | None = None,
+        pace: Pace | None = None,
+        max_queue: int | None = None,
+        on_event: Hook | None = None,
+    ) -> None:
+        if not limits:
+            raise ValueError("limits: give at least one Rate or Slots")
+        opened = MemoryStore() if store is None else open_store(store)
+        if isinstance(opened, SharedStore) and not name:
+            raise ValueError("a shared store requires name=, which says whose budget this is")
+        super().__init__(
+            limits,
+            opened,
+            name or "limiter",
+            headroom=headroom,
+            margin=margin,
+            pace=pace,
+            max_queue=max_queue,
+            on_event=on_event,
+        )
+        self._must_close = any(limit.per is None or limit.unit != "requests" for limit in limits)
+        self._entered: dict[Task[Any] | None, list[Permit]] = {}  # through `async with limiter`
+
+    def reserve(
+        self,
+        *,
+        requests: float = ONE,
+        tokens: float | None = None,
+        cost: Mapping[str, float] | None = None,
+        key: str | None = None,
+        model: str | None = None,
+        account: str | None = None,
+        max_wait: float | None = None,
+        background: bool = False,
+    ) -> Permit:
+        """A permit for one call, to be entered with `async with`.
+
+        Args:
+            requests, tokens, cost: What the call may use. `cost` maps other units to amounts.
+            key, model, account: Whose call it is, for limits that count these apart.
+            max_wait: Raise `WaitTooLong` rather than wait more than this many seconds.
+            background: Yield to other calls, and leave them the limiter's headroom.
+        """
+        units, cache = self._units, self._quotas
+        amounts = units.given(units.defaults, requests, tokens, cost)
+        if not units.all_have_defaults:
+            units.require_all(amounts)
+        if max_wait is not None:
+            check_number("max_wait", max_wait, endless=True)
+        # A plain tuple is quicker to make than a `Scope`, and equal to it.
+        quotas = cache.recent.get((key, model, account)) or cache.get(Scope(key, model, account))
+        headroom = self._headroom if background else None
+        return Permit(self, Reservation(quotas, amounts, headroom), max_wait)
+
+    def __aenter__(self) -> Coroutine[Any, Any, Permit]:
+        units, cache = self._units, self._quotas
+        if not units.all_have_defaults:
+            units.require_all(units.defaults)
+        quotas = cache.recent.get(_NO_SCOPE) or cache.get(_NO_SCOPE)
+        permit = Permit(self, Reservation(quotas, units.defaults, None), None)
+        return self._enter(permit) if self._must_close else permit.__aenter__()
+
+    async def _enter(self, permit: Permit) -> Permit:
+        await permit.__aenter__()
+        self._entered.setdefault(current_task(), []).append(permit)
+        return permit
+
+    async def __aexit__(self, kind: object, error: object, trace: object) -> None:
+        if self._must_close:
+            task = self._entering_task()
+            permit = self._entered[task].pop()
+            if not self._entered[task]:
+                del self._entered[task]
+            await permit.__aexit__(kind, error, trace)
+
+    def _entering_task(self) -> Task[Any] | None:
+        """The task whose block is being left: this one, as a rule.
+
+        A block may also end elsewhere, as when an abandoned async generator is closed. It is then
+        taken to be that of a task which has ended, or else of one on this loop.
+        """
+        loop = running_loop()
+        task = current_task() if loop else None
+        if task in self._entered:
+            return task
+        tasks = [task for task in list(self._entered) if task]
+        return max(tasks, key=lambda task: (task.get_loop() is loop, task.done()), default=None)
+
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, T]]
+    ) -> Callable[P, Coroutine[Any, Any, T]]:
+        """Decorate a coroutine function, so that each call pays the default cost."""
+        if inspect.isasyncgenfunction(function) or not callable(function):
+            raise TypeError(f"@limiter decorates a coroutine function, not {function!r}")
+
+        @functools.wraps(function)
+        async def gated(*args: P.args, **kwargs: P.kwargs) -> T:
+            async with self.reserve():
+                return await function(*args, **kwargs)
+
+        return gated

@@ -1,0 +1,212 @@
+"""Finds the earliest waiting call that nothing holds back, without looking at those held back.
+
+The queues form a tree. Each stands for one quota, and a call waits at the end of a path made of all
+its quotas, with the most widely shared first:
+
+    root ─ 100 requests a second in all ─ 20 slots in all ┬ 60 a minute for key A: calls 1, 4
+                                                          └ 60 a minute for key B: calls 2, 3
+
+Blocking a quota takes its whole branch out of the running, and unblocking puts it back. Either is
+one step, however many keys wait below.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable
+from heapq import heappop, heappush
+from itertools import count
+
+from .._core.quota import Denied, Quota
+from .waiter import Block, Lane, Waiter
+
+_BACKGROUND = 1 << 128
+_serial = count().__next__
+
+
+class _Queue:
+    """The waiters and the further queues that need one quota, by order.
+
+    Invariant: if any waiter below is ready to be offered, this queue is a member of its parent at
+    an order no later than that waiter's, or else its quota is blocked.
+    """
+
+    __slots__ = ("children", "heap", "lanes", "listed_at", "members", "parent", "quota")
+
+    quota: Quota  # the root has neither of these
+    parent: _Queue
+
+    def __init__(self) -> None:
+        self.members: dict[int, Waiter | _Queue] = {}
+        self.heap: list[int] = []  # the members' orders; others are dropped when they come up
+        self.listed_at: int | None = None  # its order among its parent's members
+        self.children: dict[Hashable, _Queue] = {}  # by the key of their quota
+        self.lanes = 0  # that end here or below; the queue is removed with the last
+
+    def add(self, order: int, member: Waiter | _Queue) -> None:
+        if len(self.heap) > 2 * len(self.members) + 64:
+            self.heap[:] = sorted(self.members)
+        self.members[order] = member
+        heappush(self.heap, order)
+
+    def list_at(self, order: int | None) -> None:
+        if self.listed_at is not None:
+            del self.parent.members[self.listed_at]
+        self.listed_at = order
+        if order is not None:
+            self.parent.add(order, self)
+
+
+class Queues:
+    def __init__(self) -> None:
+        self.blocks: dict[Hashable, Block] = {}  # by the key of their quota
+        self._root = _Queue()
+        self.may_be_ready: Collection[int] = self._root.members  # if empty, `first` gives None
+        self._lanes: dict[Hashable, Lane] = {}
+        self._by_meter: dict[Hashable, set[_Queue]] = {}
+
+    def add(self, waiter: Waiter) -> None:
+        """Of two waiters with the same rank, the first added goes first."""
+        background = waiter.reservation.headroom is not None
+        waiter.order = (waiter.rank << 48) + _serial() + (_BACKGROUND if background else 0)
+        keys = waiter.keys()
+        lane = self._lanes.get((keys, background))
+        if lane is None:
+            lane = self._lanes[keys, background] = Lane(keys, background)
+            lane.queue = self._grow(waiter.quotas())
+        waiter.lane, waiter.place = lane, lane.joined
+        lane.joined, lane.last = lane.joined + 1, waiter
+        self.show(waiter)
+
+    def remove(self, waiter: Waiter) -> None:
+        lane = waiter.lane
+        lane.queue.members.pop(waiter.order, None)
+        if waiter.block:
+            self.lift(waiter.block)
+        lane.left += 1
+        if lane.left == lane.joined:
+            del self._lanes[lane.keys, lane.background]
+            self._prune(lane.queue)
+
+    def hide(self, waiter: Waiter) -> None:
+        """Keep `first` from giving this waiter until it is shown again."""
+        waiter.lane.queue.members.pop(waiter.order, None)
+
+    def show(self, waiter: Waiter) -> None:
+        queue = waiter.lane.queue
+        queue.add(waiter.order, waiter)
+        self._enter(queue, waiter.order)
+
+    def lanes(self) -> list[Lane]:
+        return list(self._lanes.values())
+
+    def first(self) -> Waiter | None:
+        """The earliest waiter that no block holds back."""
+        return self._first(self._root)
+
+    def block(self, waiter: Waiter, denied: Denied, now: float) -> Block | None:
+        """Hold back this waiter and all later ones for the quota. None if they are held already."""
+        key = denied.quota.key
+        if key not in waiter.lane.keys:  # its new price needs a quota that the old one did not
+            self.remove(waiter)
+            self.add(waiter)
+        if key in self.blocks and self.blocks[key].order < waiter.order:
+            return None
+        waiter.block = self.blocks[key] = Block(denied, waiter.order, now)
+        return waiter.block
+
+    def holds(self, block: Block) -> bool:
+        """False once a block has been lifted, or replaced by an earlier waiter's."""
+        return self.blocks.get(block.denied.quota.key) is block
+
+    def lift(self, block: Block) -> None:
+        if self.holds(block):
+            self._unblock(block.denied.quota)
+
+    def _unblock(self, quota: Quota) -> None:
+        del self.blocks[quota.key]
+        for queue in self._by_meter.get(quota.meter, ()):
+            while queue.heap and queue.heap[0] not in queue.members:
+                heappop(queue.heap)
+            if queue.heap:
+                self._enter(queue, queue.heap[0])
+
+    def unblock_meters(self, quotas: Iterable[Quota]) -> None:
+        """Unblock the meters of these quotas, under whatever limit they were blocked."""
+        for quota in quotas:
+            for queue in self._by_meter.get(quota.meter, ()):
+                if queue.quota.key in self.blocks:
+                    self._unblock(queue.quota)
+
+    def block_on(self, waiter: Waiter) -> Block | None:
+        """Of the blocks that hold a waiter back, the one that is sure to last longest."""
+        found = None
+        for key in waiter.lane.keys:
+            block = self.blocks.get(key)
+            if block and block.order <= waiter.order and (not found or block.ends > found.ends):
+                found = block
+        return found
+
+    def needing(self, quota: Quota) -> list[Waiter]:
+        """Every waiter for this quota, except those that are hidden."""
+        below = [q for q in self._by_meter.get(quota.meter, ()) if q.quota.key == quota.key]
+        for queue in below:  # which grows as it is read
+            below += queue.children.values()
+        return [m for queue in below for m in queue.members.values() if isinstance(m, Waiter)]
+
+    def _first(self, queue: _Queue) -> Waiter | None:
+        heap, members = queue.heap, queue.members
+        while members:
+            member = members.get(order := heap[0])
+            if member is None:
+                heappop(heap)
+                continue
+            if isinstance(member, Waiter):
+                return member
+            block = self.blocks.get(member.quota.key)
+            first = None if block and block.order <= order else self._first(member)
+            if first is None or (block and block.order <= first.order):
+                member.list_at(None)
+            elif first.order == order or len(members) == 1:
+                return first
+            else:  # its earliest waiter has gone, so another member may be earlier now
+                member.list_at(first.order)
+        return None
+
+    def _enter(self, queue: _Queue, order: int) -> None:
+        """Restore the invariant up to the root, for a waiter of this order in this queue."""
+        while queue is not self._root:
+            if queue.listed_at is None or order < queue.listed_at:
+                block = self.blocks.get(queue.quota.key)
+                if block and block.order <= order:
+                    return
+                queue.list_at(order)
+            queue = queue.parent
+
+    def _grow(self, quotas: Iterable[Quota]) -> _Queue:
+        """The queue at the end of a new lane's path. Their order affects speed only."""
+        queue = self._root
+        for quota in sorted(quotas, key=self._sharing, reverse=True):
+            child = queue.children.get(quota.key)
+            if child is None:
+                child = queue.children[quota.key] = _Queue()
+                child.quota, child.parent = quota, queue
+                self._by_meter.setdefault(quota.meter, set()).add(child)
+            child.lanes += 1
+            queue = child
+        return queue
+
+    def _sharing(self, quota: Quota) -> tuple[int, int]:
+        lanes = sum(queue.lanes for queue in self._by_meter.get(quota.meter, ()))
+        return lanes, -len(quota.id.scope)
+
+    def _prune(self, queue: _Queue) -> None:
+        while queue is not self._root:
+            queue.lanes -= 1
+            if not queue.lanes:
+                quota = queue.quota
+                queue.list_at(None)
+                del queue.parent.children[quota.key]
+                self._by_meter[quota.meter].remove(queue)
+                if not self._by_meter[quota.meter]:
+                    del self._by_meter[quota.meter]
+            queue = queue.parent

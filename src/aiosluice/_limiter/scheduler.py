@@ -1,0 +1,273 @@
+"""Who goes next.
+
+The rule: offer the store the earliest waiter that is not blocked. If the store denies it, block the
+quota that was short. The block holds back that waiter and all later ones for the same quota, and
+nobody else. It is lifted at the time that the store gave, or sooner if something is freed.
+
+    join ─> queued ─> offered ─> granted
+             │  ^        │
+             │  └ denied ┘
+             └─> turned away, or cancelled
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from heapq import heapify, heappop, heappush
+from math import inf
+from threading import RLock
+from typing import Any, NamedTuple
+
+from .._core.quota import Denied, MeterId, Quota
+from .._core.runtime import clock, fork_aware
+from ..stores._base import Counts
+from .alarm import Alarm
+from .local import take_all
+from .queues import Queues
+from .shedding import Shedding, turned_away
+from .waiter import Block, Outcome, TurnedAway, Waiter, next_rank
+
+GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
+
+
+class Backlog(NamedTuple):
+    """The calls that one meter holds back."""
+
+    waiting: int
+    wait: float  # about how long the last of them has left
+    denied: Denied
+
+
+class Scheduler(ABC):
+    """Any thread may call the public methods.
+
+    Invariants, whenever no change is in progress:
+    - A waiter is in `waiters` exactly while it is in `_queues`.
+    - Every block belongs to a waiter, and has an entry in `_due`.
+    - While anyone waits, the alarm is set no later than the first entry of `_due`.
+    """
+
+    def __init__(self, counts: Counts) -> None:
+        self.counts = counts
+        self.after_fork()
+        fork_aware.add(self)
+
+    def after_fork(self) -> None:
+        """Begin with nobody in line."""
+        self.waiters: set[Waiter] = set()  # others only ask whether it is empty
+        self._queues = Queues()
+        self._due: list[tuple[float, int, Block]] = []  # a heap; lifted blocks linger in it
+        self._unchecked: deque[Waiter] = deque()  # those that joined with no block in their way
+        self._shedding = Shedding()
+        self._alarm = Alarm(lambda: self.wake(()))
+        self._lock = RLock()
+        self._changing = False
+        self._now = 0.0  # when the change in progress began
+        self._next_changes: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+
+    # What limiters call.
+
+    def is_clear(self, keys: Iterable[Hashable]) -> bool:
+        """Whether a new call for these quotas may go straight to the store, passing nobody."""
+        return not self._changing and self._queues.blocks.keys().isdisjoint(keys)
+
+    def join(self, waiter: Waiter) -> None:
+        """Put a waiter in line, with its siblings. Its future will give the outcome."""
+        self._change(self._join, waiter)
+
+    def leave(self, waiter: Waiter) -> None:
+        """The call has stopped awaiting its future. Any grant that it missed is given back."""
+        self._change(self._leave, waiter)
+
+    def wake(self, quotas: Iterable[Quota]) -> None:
+        """These meters may have more room than their last denial said."""
+        self._change(self._queues.unblock_meters, quotas)
+
+    def give_up(self, quota: Quota, wait: float) -> None:
+        """The server has failed for too long: turn away the calls that set no `max_wait`."""
+        self._change(self._give_up, quota, wait)
+
+    def backlogs(self, budget: str) -> dict[MeterId, Backlog]:
+        """The waiting calls of one budget, by the meter that holds them back."""
+        found: dict[MeterId, Backlog] = {}
+        with self._lock:
+            for lane in self._queues.lanes():
+                block = self._queues.block_on(lane.last) or lane.block
+                if block and lane.last.reservation.quotas.budget == budget:
+                    waiting, wait, _ = found.get(block.denied.quota.id, (0, 0.0, None))
+                    waiting += lane.joined - lane.left
+                    wait = max(wait, block.wait_for(lane.last, clock())[1])
+                    found[block.denied.quota.id] = Backlog(waiting, wait, block.denied)
+        return found
+
+    # What differs between a store in memory and a shared one.
+
+    @abstractmethod
+    def _serve(self) -> None:
+        """See that each `_next_offer` gets to the store, and its answer to `_grant` or `_deny`."""
+
+    def _longest_block(self, denied: Denied) -> float:
+        return inf
+
+    async def flush(self) -> None:  # noqa: B027
+        """Wait until the store has heard everything."""
+
+    # Every change goes through here.
+
+    def _change(self, step: Callable[..., None], *arguments: Any) -> None:
+        """Take one step, then let in whoever can go.
+
+        A finalizer may call back in the middle of a step, so steps are queued and not nested.
+        """
+        with self._lock:
+            if self._changing:
+                return self._next_changes.append((step, arguments))
+            self._changing = True
+            try:
+                while True:
+                    now = self._now = clock()
+                    while self._due and self._due[0][0] <= now:
+                        self._queues.lift(heappop(self._due)[2])
+                    step(*arguments)
+                    if self._queues.may_be_ready or self._unchecked:
+                        self._serve()
+                    if self.waiters:
+                        self._alarm.set(self._due[0][0] if self._due else inf, now)
+                    else:
+                        self._due.clear()
+                        self._alarm.clear()
+                    if not self._next_changes:
+                        return None
+                    step, arguments = self._next_changes.popleft()
+            finally:
+                self._changing = False
+
+    # The steps of a waiter's life, in order.
+
+    def _join(self, first: Waiter) -> None:
+        waiters, loop = first.siblings or (first,), first.future.get_loop()
+        self._alarm.include(loop)
+        for waiter in waiters:
+            self.waiters.add(waiter)
+            self._queues.add(waiter)
+            if waiter.max_wait is not None and waiter.max_wait < inf:
+                deadline = waiter.since + waiter.max_wait
+                waiter.timer = loop.call_at(deadline, self._time_out, waiter, False)
+        for waiter in waiters:
+            if oversized := waiter.reservation.oversized():  # it need not wait its turn to fail
+                self._deny(waiter, oversized)
+            elif not self._check(waiter):
+                self._unchecked.append(waiter)
+
+    def _next_offer(self) -> Waiter | None:
+        """The next waiter for the store: priced, and with its local limits taken."""
+        while waiter := self._queues.first():
+            if waiter.future.done():  # cancelled, and its task has yet to call `leave`
+                self._finish(waiter, None)
+                continue
+            if waiter.price:
+                try:
+                    waiter.reservation.reserved = waiter.reservation.counted = waiter.price()
+                except Exception as error:  # of a provider's own pricing
+                    self._finish(waiter, error)
+                    continue
+            if not (waiter.local and (denied := take_all(waiter.local, self._now, self.wake))):
+                return waiter
+            self._deny(waiter, denied)
+        return None
+
+    def _grant(self, waiter: Waiter) -> None:
+        for limit in waiter.local:
+            limit.confirm()
+        for sibling in waiter.siblings:
+            if sibling is not waiter and waiter in self.waiters:
+                self._finish(sibling, None)
+        waiter.granted = self._finish(waiter, waiter.reservation)
+        if not waiter.granted:
+            self._give_back(waiter)
+
+    def _deny(self, waiter: Waiter, denied: Denied) -> None:
+        quota, now = denied.quota, self._now
+        if denied.cause == "never":
+            self._finish(waiter, TurnedAway("never_fits", waiter.reservation, denied, inf))
+            return
+        if waiter.note_denial(quota):
+            self._queues.unblock_meters(waiter.reservation.quotas.windows)
+        block = self._queues.block(waiter, denied, now)
+        self._check(waiter)
+        if block is None or waiter not in self.waiters:
+            return
+        until_long = self._shedding.log_if_long(waiter, block, now)
+        self._lift_at(now + min(denied.wait, until_long, self._longest_block(denied)), block)
+        # A new pause may make the wait too long for calls that were allowed to wait before.
+        if denied.cause == "server" and block.ends > max(now, waiter.lane.paused_until + 0.1):
+            waiter.lane.paused_until = block.ends
+            for other in self._queues.needing(quota):
+                self._check(other)
+
+    def _lift_at(self, time: float, block: Block) -> None:
+        due = self._due
+        if len(due) > 2 * len(self._queues.blocks) + 64:
+            due[:] = [entry for entry in due if self._queues.holds(entry[2])]
+            heapify(due)
+        heappush(due, (time, next_rank(), block))  # the number keeps blocks from being compared
+
+    def _check(self, waiter: Waiter) -> bool:
+        """Turn a blocked call away if it may not go on waiting. False if nothing blocks it."""
+        if waiter not in self.waiters:
+            return True
+        block = self._queues.block_on(waiter)
+        if block and (outcome := self._shedding.check(waiter, block, self._now)):
+            self._finish(waiter, outcome)
+        return block is not None
+
+    def _check_new(self) -> None:
+        """Check the waiters that joined unblocked, up to the first that may yet be offered."""
+        unchecked = self._unchecked
+        while unchecked and (unchecked[0].checked or self._check(unchecked[0])):
+            unchecked.popleft()
+
+    def _time_out(self, waiter: Waiter, overdue: bool) -> None:
+        self.wake(())  # room that frees up at the deadline is still in time
+        self._change(self._expire, waiter, overdue)
+
+    def _expire(self, waiter: Waiter, overdue: bool) -> None:
+        if self._check(waiter) or waiter.checked or overdue:
+            self._finish(waiter, turned_away(waiter, "max_wait", self._now))
+        else:
+            waiter.timer = waiter.future.get_loop().call_later(GRACE, self._time_out, waiter, True)
+
+    def _give_up(self, quota: Quota, wait: float) -> None:
+        for waiter in self._queues.needing(quota):
+            if waiter.max_wait is None:
+                self._finish(waiter, TurnedAway("outage", waiter.reservation, None, wait))
+
+    def _leave(self, first: Waiter) -> None:
+        for waiter in first.siblings or (first,):
+            self._finish(waiter, None)
+            if waiter.granted:
+                waiter.granted = False
+                self._give_back(waiter)
+
+    def _give_back(self, waiter: Waiter) -> None:
+        self.counts.cancel(waiter.reservation)
+        for limit in waiter.local:
+            limit.release()
+        self._queues.unblock_meters(waiter.quotas())
+
+    def _finish(self, waiter: Waiter, outcome: Outcome | Exception | None) -> bool:
+        """Take a waiter out of line. True if its call has been given the outcome."""
+        if waiter not in self.waiters:
+            return False
+        self.waiters.remove(waiter)
+        self._queues.remove(waiter)
+        if waiter.queue_limit:
+            self._shedding.forget(waiter)
+        if waiter.reservation.starving:
+            waiter.reservation.starving = False
+            self._queues.unblock_meters(waiter.reservation.quotas.windows)
+        if waiter.siblings and not self.waiters.isdisjoint(waiter.siblings):
+            outcome = None  # the call has other candidates left
+        return waiter.resume(outcome)

@@ -1,0 +1,125 @@
+"""How offers reach each kind of store: at once in memory, and in batches to a shared one."""
+
+from __future__ import annotations
+
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Sequence
+from math import inf
+
+from .._core.quota import Denied, Reservation
+from .._core.runtime import fork_aware
+from ..stores import MemoryStore, SharedStore, Store
+from ..stores._batcher import Batcher, Decision
+from .local import give_back_all
+from .scheduler import Scheduler
+from .waiter import Waiter
+
+POLL = 0.04  # seconds between questions to a shared store about a meter that calls wait on
+
+
+class MemoryScheduler(Scheduler):
+    """One for each store, shared by all threads and loops."""
+
+    def __init__(self, store: MemoryStore) -> None:
+        super().__init__(store)
+        self._take = store.take
+
+    def _serve(self) -> None:
+        while waiter := self._next_offer():
+            if denied := self._take(waiter.reservation, self._now):
+                give_back_all(waiter.local)
+                self._deny(waiter, denied)
+            else:
+                self._grant(waiter)
+        self._check_new()
+
+
+class SharedScheduler(Scheduler):
+    """One for each store and event loop. Its batcher fetches offers and brings back decisions.
+
+    While a waiter is with the batcher, it and its siblings are hidden in the queues.
+    """
+
+    def __init__(self, store: SharedStore, loop: AbstractEventLoop) -> None:
+        self._batcher = Batcher(store, loop, self)
+        self._offered: dict[Reservation, Waiter] = {}
+        super().__init__(self._batcher.counts)
+
+    async def flush(self) -> None:
+        await self._batcher.flush()
+
+    def _serve(self) -> None:
+        self._check_new()
+        if self._queues.first():
+            self._batcher.wake()
+
+    def _longest_block(self, denied: Denied) -> float:
+        """Another process may free room. Many blocked scopes are each asked about less often."""
+        return max(POLL, len(self._queues.blocks) * (0.002 if denied.least_wait else 0.0005))
+
+    # What the batcher calls.
+
+    def is_waiting(self) -> bool:
+        return bool(self.waiters)
+
+    def offers(self, most: int) -> list[Reservation]:
+        self._change(self._collect, most)
+        return list(self._offered)
+
+    def decided(self, decisions: Sequence[tuple[Reservation, Decision]]) -> None:
+        self._change(self._hand_out, decisions)
+
+    def unavailable(self, error: Callable[[], Exception], since: float, patience: float) -> None:
+        self._change(self._fail_overdue, error, since, patience)
+
+    def _collect(self, most: int) -> None:
+        while len(self._offered) < most and (waiter := self._next_offer()):
+            self._offered[waiter.reservation] = waiter
+            for sibling in waiter.siblings or (waiter,):
+                self._queues.hide(sibling)
+
+    def _hand_out(self, decisions: Sequence[tuple[Reservation, Decision]]) -> None:
+        for reservation, decision in decisions:
+            waiter = self._offered.pop(reservation)
+            if decision == "granted":
+                self._grant(waiter)
+            else:
+                give_back_all(waiter.local)
+            for sibling in self.waiters.intersection(waiter.siblings or (waiter,)):
+                self._queues.show(sibling)
+            if isinstance(decision, Denied) and waiter in self.waiters:
+                self._deny(waiter, decision)
+
+    def _fail_overdue(self, error: Callable[[], Exception], since: float, patience: float) -> None:
+        for waiter in list(self.waiters):
+            own_deadline = inf if waiter.max_wait is None else waiter.since + waiter.max_wait
+            if self._now >= min(max(waiter.since, since) + patience, own_deadline):
+                self._finish(waiter, error())
+
+
+class _SchedulersByLoop:
+    def __init__(self) -> None:
+        self.after_fork()
+        fork_aware.add(self)
+
+    def after_fork(self) -> None:
+        self._schedulers: dict[AbstractEventLoop, Scheduler] = {}
+
+    def get(self, store: SharedStore, loop: AbstractEventLoop) -> Scheduler:
+        if loop not in self._schedulers:
+            for other in list(self._schedulers):
+                if other.is_closed():
+                    self._schedulers.pop(other, None)
+            self._schedulers[loop] = SharedScheduler(store, loop)
+        return self._schedulers[loop]
+
+
+def scheduler_of(store: Store, loop: AbstractEventLoop) -> Scheduler:
+    if isinstance(store, MemoryStore):
+        return memory_scheduler(store)
+    assert isinstance(store, SharedStore)
+    return store.in_process(_SchedulersByLoop, _SchedulersByLoop).get(store, loop)
+
+
+def memory_scheduler(store: MemoryStore) -> Scheduler:
+    return store.in_process(MemoryScheduler, lambda: MemoryScheduler(store))

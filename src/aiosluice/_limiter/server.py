@@ -1,0 +1,138 @@
+"""The limiter of an HTTP server's calls, which also follows what that server says."""
+
+from __future__ import annotations
+
+from asyncio import Future, get_running_loop
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._core.events import Kind
+from .._core.limits import Scope
+from .._core.meter import MeterState
+from .._core.quota import Quota, Quotas, Reservation
+from ..stores._base import Entry
+from .base import BaseLimiter
+from .grant import Grant
+from .local import CONNECTIONS, LocalLimit, give_back_all, take_all
+from .messages import too_long
+from .scheduler import Scheduler
+from .units import Units
+from .waiter import LONGEST_PAUSE, Outcome, Price, QueueLimit, TurnedAway, Waiter
+
+
+@dataclass(slots=True)
+class Demand:
+    """One way to admit a call."""
+
+    reservation: Reservation
+    local: Sequence[LocalLimit]
+    queue_limit: QueueLimit | None
+    price: Price | None
+
+
+class ServerLimiter(BaseLimiter):
+    """The door to this floor for HTTP calls. It is made with a `server_scope`."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.name, self.headroom = self._name, self._headroom
+        self.units: Units = self._units
+        self.has_hook = self._hook is not None
+        self._local_and_connections = (*self._local, CONNECTIONS)
+        self._waits: set[Future[Any]] = set()  # what `interrupt` ends
+
+    def demand(
+        self, scope: Scope, amounts: Sequence[float], price: Price | None, headroom: float | None
+    ) -> Demand:
+        """`price` gives the amounts anew whenever the demand is offered after a wait."""
+        reservation = Reservation(self._quotas.get(scope), amounts, headroom)
+        return Demand(reservation, self._local_and_connections, self._queue_limit, price)
+
+    async def acquire(
+        self, demands: Sequence[Demand], rank: int, max_wait: float | None, *, retry: bool = False
+    ) -> Grant:
+        """Wait for the first demand that fits. They may be of any limiters on the same store.
+
+        A retry keeps its rank, and is not subject to `max_queue`.
+        """
+        loop = get_running_loop()
+        scheduler, now = self._scheduler(loop), loop.time()
+        if self._take_now(scheduler, demands[0], now):
+            return Grant(scheduler, demands[0].reservation, demands[0].local)
+        future: Future[Outcome] = loop.create_future()
+        waiters: list[Waiter] = []
+        for demand in demands:
+            limit = None if retry else demand.queue_limit
+            waiter = Waiter(demand.reservation, demand.local, rank, max_wait, limit, future, now)
+            waiter.price, waiter.siblings = demand.price, waiters if len(demands) > 1 else ()
+            waiters.append(waiter)
+        self._waits.add(future)
+        try:
+            scheduler.join(waiters[0])
+            outcome = await future
+        except BaseException:
+            scheduler.leave(waiters[0])
+            raise
+        finally:
+            self._waits.discard(future)
+        if isinstance(outcome, TurnedAway):
+            raise self._error(outcome, max_wait)
+        granted = next(demand for demand in demands if demand.reservation is outcome)
+        return Grant(scheduler, outcome, granted.local)
+
+    def _take_now(self, scheduler: Scheduler, demand: Demand, now: float) -> bool:
+        """Take a demand without queueing it, if the store can tell at once that it fits."""
+        reservation, local = demand.reservation, demand.local
+        if self._take is None:
+            return False
+        if scheduler.waiters:
+            keys = (*reservation.quotas.keys, *[limit.quota.key for limit in local])
+            if not scheduler.is_clear(keys):
+                return False
+        if take_all(local, now, scheduler.wake):
+            return False
+        if self._take(reservation, now):
+            give_back_all(local)
+            return False
+        for limit in local:
+            limit.confirm()
+        return True
+
+    async def back_off(self, seconds: float, max_wait: float | None) -> None:
+        """Sleep before a retry, unless the call may not wait that long."""
+        if seconds > (LONGEST_PAUSE if max_wait is None else max_wait):
+            raise too_long(f"{self.name} failed and must be given time", seconds, max_wait)
+        loop = get_running_loop()
+        self._waits.add(over := loop.create_future())
+        timer = loop.call_later(seconds, lambda: None if over.done() else over.set_result(None))
+        try:
+            await over
+        finally:
+            timer.cancel()
+            self._waits.discard(over)
+
+    def interrupt(self, error: Callable[[], Exception]) -> None:
+        """Fail this limiter's calls that wait or back off on the running loop."""
+        for wait in list(self._waits):
+            if not wait.done() and wait.get_loop() is get_running_loop():
+                wait.set_exception(error())
+
+    def emit(
+        self, kind: Kind, model: str | None, amounts: Sequence[float] = (), **facts: Any
+    ) -> None:
+        self._emit(kind, model, amounts, **facts)
+
+    # Jobs hold slots beyond any grant, as entries with names of their own.
+
+    def quotas(self, scope: Scope) -> Quotas:
+        return self._quotas.get(scope)
+
+    def put(self, quota: Quota, entry: Entry) -> None:
+        scheduler = self._scheduler(get_running_loop())
+        scheduler.counts.put(quota, entry)
+        if scheduler.waiters and not entry.amount:
+            scheduler.wake((quota,))
+
+    async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
+        return await self._scheduler(get_running_loop()).counts.read(quotas)

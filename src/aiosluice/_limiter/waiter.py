@@ -1,0 +1,189 @@
+"""The records that the scheduler keeps: who waits, and what holds them back."""
+
+from __future__ import annotations
+
+from asyncio import Future, TimerHandle
+from collections.abc import Callable, Hashable, Sequence
+from itertools import count
+from math import inf
+from typing import Any, Literal, NamedTuple
+
+from .._core.quota import Denied, Quota, Reservation
+from .._core.runtime import running_loop
+from .local import LocalLimit
+
+LONGEST_PAUSE = 900.0  # to wait out a longer order from the server, a call must set `max_wait`
+
+Price = Callable[[], Sequence[float]]
+
+next_rank = count(1).__next__  # the order of arrival
+
+
+class TurnedAway(NamedTuple):
+    """Why a call was not admitted. The limiter puts it into words."""
+
+    reason: Literal["never_fits", "max_wait", "max_queue", "outage"]
+    reservation: Reservation
+    denied: Denied | None  # None if the store has not answered
+    wait: float  # the likely wait that was left
+
+
+Outcome = Reservation | TurnedAway
+
+
+class QueueLimit(NamedTuple):
+    """`max_queue`: how many calls of one budget may wait. Background calls are counted apart."""
+
+    budget: str
+    most: int
+
+
+class Waiter:
+    """A reservation in line. Lower ranks go first, and background calls after all others.
+
+    A call with several candidates has a waiter for each, all with the same future and `siblings`.
+    The first to be granted takes the rest out of line. The call is turned away with the last.
+    """
+
+    __slots__ = (
+        "block",
+        "checked",
+        "denied_by",
+        "future",
+        "granted",
+        "lane",
+        "local",
+        "max_wait",
+        "order",
+        "place",
+        "price",
+        "queue_limit",
+        "rank",
+        "reservation",
+        "siblings",
+        "since",
+        "timer",
+    )
+
+    # These are set when it is queued.
+    order: int  # made of its rank; no two waiters have the same
+    lane: Lane
+    place: int  # how many joined its lane before it
+
+    def __init__(
+        self,
+        reservation: Reservation,
+        local: Sequence[LocalLimit],
+        rank: int,
+        max_wait: float | None,
+        queue_limit: QueueLimit | None,
+        future: Future[Outcome],
+        now: float,
+    ) -> None:
+        self.reservation = reservation
+        self.local = local  # the limits that it needs in this process, beside the store's
+        self.rank = rank
+        self.max_wait = max_wait
+        self.queue_limit = queue_limit
+        self.future = future
+        self.since = now
+        self.price: Price | None = None  # gives its amounts anew just before each offer
+        self.siblings: Sequence[Waiter] = ()  # itself included
+        self.checked = False  # it has been found unable to go at once, and allowed to wait
+        self.granted = False
+        self.timer: TimerHandle | None = None  # for `max_wait`
+        self.block: Block | None = None  # the last one that its own denial caused
+        self.denied_by: tuple[Hashable, ...] = ()  # the windows that denied it lately, in turn
+
+    def quotas(self) -> tuple[Quota, ...]:
+        """Those that it needs, and so may have to wait for."""
+        return (*self.reservation.wanted(), *[limit.quota for limit in self.local])
+
+    def keys(self) -> tuple[Hashable, ...]:
+        """The keys of its quotas."""
+        if self.local or 0 in self.reservation.reserved:
+            return tuple([quota.key for quota in self.quotas()])
+        return self.reservation.quotas.keys
+
+    def note_denial(self, quota: Quota) -> bool:
+        """Keep `starving` up to date. True if the reservation has just stopped starving.
+
+        A block keeps room in one window only. A call that two windows deny in turn would wait for
+        ever, so from then on all its windows keep room for it. That ends if it is short of a slot,
+        since the room kept would hold up the very calls that must free the slot.
+        """
+        reservation = self.reservation
+        if quota.per is None:
+            was_starving, reservation.starving = reservation.starving, False
+            return was_starving
+        if quota.key not in self.denied_by[-1:]:
+            reservation.starving |= quota.key in self.denied_by
+            self.denied_by = (*self.denied_by[-8:], quota.key)
+        return False
+
+    def resume(self, outcome: Outcome | Exception | None) -> bool:
+        """Stop its timer and give the call any outcome. False if the call is not listening."""
+        future = self.future
+        if (loop := future.get_loop()) is not running_loop():
+            try:
+                loop.call_soon_threadsafe(self.resume, outcome)
+            except RuntimeError:  # its loop has closed
+                return False
+            return not future.done()
+        if self.timer:
+            self.timer.cancel()
+        if outcome is None or future.done():
+            return False
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)
+        return True
+
+
+class Lane:
+    """Counts the waiters that need exactly the same quotas, and so are served in order."""
+
+    __slots__ = (
+        "background",
+        "block",
+        "joined",
+        "keys",
+        "last",
+        "left",
+        "logged",
+        "paused_until",
+        "queue",
+    )
+
+    last: Waiter  # the latest to join
+    queue: Any  # where they wait, which only `Queues` looks at
+
+    def __init__(self, keys: tuple[Hashable, ...], background: bool) -> None:
+        self.keys, self.background = keys, background
+        self.joined = self.left = 0
+        self.block: Block | None = None  # the last one that held it back
+        self.paused_until = -inf  # the end of the latest pause that its waiters were checked for
+        self.logged = False
+
+
+class Block:
+    """A denial, which holds back the denied waiter and every later one for the same quota."""
+
+    __slots__ = ("denied", "ends", "order", "since")
+
+    def __init__(self, denied: Denied, order: int, now: float) -> None:
+        self.denied, self.order, self.since = denied, order, now
+        self.ends = now + denied.least_wait  # at the earliest
+
+    def wait_for(self, waiter: Waiter, now: float) -> tuple[float, float]:
+        """A waiter's least wait and its likely one, if those ahead in its lane are its size."""
+        denied, quota = self.denied, self.denied.quota
+        least, likely = max(0, self.ends - now), max(0, self.since + denied.wait - now)
+        if quota.per is None:  # nobody knows when a slot will be freed
+            return least, likely if denied.cause == "server" else inf
+        ahead = 0 if waiter.order == self.order else max(0, waiter.place - waiter.lane.left)
+        amount = waiter.reservation.reserved[quota.unit]
+        if denied.cause == "count" and not quota.refundable:
+            least += quota.per * (ahead * min(1, amount) // denied.limit)
+        return least, max(least, likely + quota.per * (ahead * amount // denied.limit))

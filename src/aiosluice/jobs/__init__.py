@@ -1,6 +1,0 @@
-"""Calls that outlive their request."""
-
-from .follower import Follower
-from .job import Job
-
-__all__ = ["Follower", "Job"]

@@ -1,0 +1,259 @@
+"""What describes a service: plain data and small pure functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from yarl import URL
+
+from .._core.feedback import Reading
+from .._core.limits import Limit, Rate, check_number, check_scope
+from ._headers import Headers, read_budget
+from ._usage import Usage
+
+Verdict = Literal[
+    "answer",  # hand it to the caller
+    "throttled",  # refused for its rate: pause the budget, then send again
+    "crowded",  # refused for want of a job slot: pause submits, then send again
+    "unavailable",  # not acted on: send again
+    "failed",  # may have been acted on: send again only if that is safe
+    "spent",  # out of credit: QuotaExhausted
+    "oversized",  # larger than the whole budget: NeverFits
+]
+
+
+@dataclass(slots=True)
+class Request:
+    """A request, as a provider's `cost` sees it."""
+
+    method: str
+    url: URL
+    body: Any = None  # parsed, if it is JSON
+    size: int | None = 0  # of the body in bytes; None if it is a stream
+
+
+class Reply(NamedTuple):
+    """A reply with a status of 400 or more."""
+
+    status: int
+    headers: Headers
+    body: Mapping[str, Any]  # empty unless it is a JSON object
+
+    @property
+    def error(self) -> Mapping[str, Any]:
+        """The body's `error` object, or else the body."""
+        error = self.body.get("error")
+        return error if isinstance(error, dict) else self.body
+
+    @property
+    def problem(self) -> str:
+        """The last word of an RFC 9457 problem type, which may be a relative URI."""
+        kind = self.body.get("type")
+        return (
+            kind.rstrip("/").replace("#", "/").rpartition("/")[2] if isinstance(kind, str) else ""
+        )
+
+
+@dataclass(frozen=True)
+class Auth:
+    """Where the API key goes."""
+
+    header: str = "Authorization"
+    prefix: str = "Bearer "
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Waits begin at `backoff` seconds and double up to `longest`, plus a part of `jitter`."""
+
+    attempts: int = 5
+    backoff: float = 1.0
+    longest: float = 30.0
+    jitter: float = 0.3  # as a share of `backoff`
+
+    def __post_init__(self) -> None:
+        check_number("attempts", self.attempts, zero=False)
+        for name in ("backoff", "longest", "jitter"):
+            check_number(name, getattr(self, name))
+
+    def delay(self, failures: int, chance: float) -> float:
+        """The wait after this many failures. `chance` is from 0 to 1."""
+        doubled = min(self.backoff * 2.0 ** min(failures - 1, 60), max(self.longest, self.backoff))
+        return doubled + chance * self.jitter * self.backoff
+
+
+def prompt_plus_ceiling(prompt: int, ceiling: int) -> Mapping[str, float]:
+    return {"tokens": prompt + ceiling}
+
+
+def total_used(usage: Usage, model: str | None) -> Mapping[str, float]:
+    return {"tokens": usage.total}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """How a model API counts tokens."""
+
+    ceiling: int = 0  # reserved for the answer when the call sets no `max_tokens`
+    refund: bool = True  # what was reserved and not used is given back
+    restamp: bool = False  # a corrected reservation counts from the call's end, not its start
+    attachment: int = 1000  # reserved for each image, sound or file
+    fit: bool = False  # choose `max_tokens` for calls that set none
+    tokenizer: Callable[[str], int] | None = None
+    reserve: Callable[[int, int], Mapping[str, float]] = field(
+        default=prompt_plus_ceiling, repr=False
+    )
+    settle: Callable[[Usage, str | None], Mapping[str, float]] = field(
+        default=total_used, repr=False
+    )
+
+    def __post_init__(self) -> None:
+        check_number("ceiling", self.ceiling, zero=not self.fit)
+        check_number("attachment", self.attachment)
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """How to read a job's document, and how long to follow it. A dot in a field name descends."""
+
+    id_field: str = "id"
+    status_field: str = "status"
+    active: str | Sequence[str | int] = ("pending", "processing")
+    failed: str | Sequence[str | int] = ("failed", "error", "cancelled", "canceled", "expired")
+    deadline: float = 86_400  # a job still active this long after its submit is given up
+    lapse: float = 900  # a slot that nobody follows is freed after this long
+    webhook: bool = False  # ends are reported through `job_ended`, so polls are only a safety net
+    safety_poll: float = 60
+
+    def __post_init__(self) -> None:
+        check_number("deadline", self.deadline, zero=False, endless=True)
+        check_number("lapse", self.lapse, zero=False)
+        check_number("safety_poll", self.safety_poll, zero=False)
+        for name in ("active", "failed"):
+            states = getattr(self, name)
+            states = [states] if isinstance(states, str | int) else states
+            object.__setattr__(self, name, tuple(map(str, states)))
+        for name in ("id_field", "status_field"):
+            if not isinstance(path := getattr(self, name), str) or not path:
+                raise ValueError(f"{name} must name a field of the job's document: {path!r}")
+
+
+class JobOptions(TypedDict, total=False):
+    """The fields of `Jobs`, as keywords."""
+
+    id_field: str
+    status_field: str
+    active: str | Sequence[str | int]
+    failed: str | Sequence[str | int]
+    deadline: float
+    lapse: float
+    webhook: bool
+    safety_poll: float
+
+
+_RATE_PROBLEMS = ("rate-limit-exceeded", "quota-exceeded", "abnormal-usage-detected")
+
+
+def judge(reply: Reply) -> Verdict:
+    """What a reply means at most HTTP APIs."""
+    if reply.status == 429 or (reply.status != 401 and reply.problem in _RATE_PROBLEMS):
+        return "throttled"
+    if reply.status == 403 and (
+        "retry-after" in reply.headers or reply.headers.get("x-ratelimit-remaining") == "0"
+    ):
+        return "throttled"
+    if reply.status in (408, 503):
+        return "unavailable"
+    return "failed" if may_have_run(reply.status) else "answer"
+
+
+def may_have_run(status: int) -> bool:
+    """Three of the 5xx statuses say that no work was done. Any other may come after the work."""
+    return status >= 500 and status not in (501, 503, 505)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Provider:
+    """A service: its limits, what a request costs, what a reply says and what may be retried.
+
+    `Provider("acme", Rate(100, per=60))` is enough for most APIs.
+
+    Args:
+        name: Names the budget, together with the origin that is called.
+        more, limits: Any number of `Rate` and `Slots`.
+        scope: Whom the server's headers and 429s apply to. By default, as for the first `Rate`.
+        auth, retry, jobs: Where the key goes, how to retry, and how to read a job's document.
+        tokens: How a model API counts tokens. Without it, bodies are not read.
+        window: The period in seconds that the budget headers describe, if it is known.
+        max_body: The largest request body, in bytes.
+        refusals_count: A 429 spends a request too.
+        shrinks: Shrink our share on a 429, for a server that gives no other sign.
+        resend: A POST that may have taken effect can be sent again.
+        cost: From a `Request` to the amounts that it costs. It may raise `NeverFits`.
+        judge: From a `Reply` with a status of 400 or more to a `Verdict`.
+        readings: From a reply's headers and the wall clock to what they say about the budget.
+    """
+
+    name: str
+    limits: tuple[Limit, ...]
+    scope: tuple[str, ...]
+    auth: Auth
+    retry: Retry
+    tokens: Tokens | None
+    jobs: Jobs
+    window: float | None
+    max_body: float
+    refusals_count: bool
+    shrinks: bool
+    resend: bool
+    cost: Callable[[Request], Mapping[str, float] | None] | None
+    judge: Callable[[Reply], Verdict]
+    readings: Callable[[Headers, float], list[Reading]]
+
+    def __init__(
+        self,
+        name: str,
+        *more: Limit,
+        limits: tuple[Limit, ...] = (),  # for dataclasses.replace
+        scope: tuple[str, ...] | None = None,
+        auth: Auth = Auth(),
+        retry: Retry = Retry(),
+        tokens: Tokens | None = None,
+        jobs: Jobs = Jobs(),
+        window: float | None = None,
+        max_body: float = inf,
+        refusals_count: bool = True,
+        shrinks: bool = False,
+        resend: bool = False,
+        cost: Callable[[Request], Mapping[str, float] | None] | None = None,
+        judge: Callable[[Reply], Verdict] = judge,
+        readings: Callable[[Headers, float], list[Reading]] = read_budget,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"name must be the provider's name: {name!r}")
+        for option, value, kind in [
+            ("auth", auth, Auth),
+            ("retry", retry, Retry),
+            ("jobs", jobs, Jobs),
+            ("tokens", tokens or Tokens(), Tokens),
+        ]:
+            if not isinstance(value, kind):
+                raise TypeError(f"{option} must be a providers.{kind.__name__}")
+        limits = (*more, *limits)
+        if scope is None:
+            scope = next((limit.scope for limit in limits if isinstance(limit, Rate)), ("key",))
+        scope = check_scope(scope)
+        given = locals()
+        self.__dict__.update({name: given[name] for name in self.__dataclass_fields__})
+
+    def __repr__(self) -> str:
+        limits = "".join(f", {limit!r}" for limit in self.limits)
+        return f"Provider({self.name!r}{limits}, scope={self.scope}, auth={self.auth})"
+
+
+def published(limit: float | None, default: float, per: float, unit: str, *scope: str) -> Rate:
+    """The user's figure, or else a default that the server's own figure replaces."""
+    return Rate(default if limit is None else limit, per, unit, scope, assumed=limit is None)

@@ -1,0 +1,140 @@
+"""What reply headers say about a budget, in each dialect. Junk is ignored; nothing raises."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import http_sf
+
+from .._core.feedback import Reading
+
+Headers = Mapping[str, str]  # with names in any letter case
+
+LONGEST = 400 * 86_400  # no budget resets later than this
+_NUMBER = r"[0-9]{1,18}(?:\.[0-9]{1,18})?"
+_PLAIN = re.compile(rf"\s*({_NUMBER})\s*(?:[,;]|$)")
+_DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m)?(?:({_NUMBER})s)?(?:({_NUMBER})ms)?")
+
+# unit, then the header names with {} for limit, remaining or reset, then whether it refills evenly
+_FAMILIES = [
+    ("requests", "x-ratelimit-{}", False),
+    ("requests", "x-rate-limit-{}", False),
+    ("requests", "ratelimit-{}", False),
+    ("requests", "x-ratelimit-{}-requests", True),
+    ("tokens", "x-ratelimit-{}-tokens", True),
+    ("tokens", "x-ratelimit-{}-project-tokens", True),
+    ("requests", "anthropic-ratelimit-requests-{}", True),
+    ("tokens", "anthropic-ratelimit-input-tokens-{}", True),
+    ("output_tokens", "anthropic-ratelimit-output-tokens-{}", True),
+]
+_NAMES = [
+    (names.format("remaining"), names.format("limit"), names.format("reset"), unit, refills)
+    for unit, names, refills in _FAMILIES
+]
+
+
+def number(text: str | None) -> float | None:
+    """A leading number of 0 or more, as in `12` or `12, 12;w=1`."""
+    match = _PLAIN.match(text) if text else None
+    return float(match[1]) if match else None
+
+
+def _instant(text: str) -> float | None:
+    for parse in (parsedate_to_datetime, datetime.fromisoformat):
+        with suppress(ValueError, OverflowError, IndexError):
+            moment = parse(text)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return None
+
+
+def seconds(text: str | None, headers: Headers, wall: float) -> float | None:
+    """The wait that a delay, duration, date or epoch time stands for.
+
+    Absolute times are read against the server's `Date`, and `wall` only if it sent none.
+    """
+    text = (text or "").strip()
+    if not 0 < len(text) <= 100:
+        return None
+    value = number(text)
+    if value is None and (parts := _DURATION.fullmatch(text)):
+        value = sum(
+            float(n or 0) * s for n, s in zip(parts.groups(), (3600, 60, 1, 0.001), strict=True)
+        )
+    elif value is None or value >= 1e9:
+        moment = _instant(text) if value is None else value / 1000 if value >= 1e12 else value
+        if moment is None:
+            return None
+        value = max(0, moment - (_instant(headers.get("date", "")[:100]) or wall))
+    return value if value <= LONGEST else None
+
+
+def retry_after(headers: Headers, wall: float) -> float | None:
+    """None if the server gave no wait. A wait of zero is none."""
+    millis = number(headers.get("retry-after-ms"))
+    if millis and millis / 1000 <= LONGEST:
+        return millis / 1000
+    return seconds(headers.get("retry-after"), headers, wall) or None
+
+
+def request_id(headers: Headers) -> str | None:
+    return headers.get("x-request-id") or headers.get("request-id")
+
+
+def read_budget(headers: Headers, wall: float) -> list[Reading]:
+    """The tightest reading for each unit."""
+    found = list(_ietf(headers)) if "ratelimit" in headers else []
+    for left, limit, reset, unit, refills in _NAMES:
+        if left in headers and (remaining := number(headers[left])) is not None:
+            size = number(headers.get(limit)) or None
+            wait = seconds(headers.get(f"{reset}-after") or headers.get(reset), headers, wall)
+            window = next((w for q, w in _policies(headers).values() if q == size), None)
+            found.append(Reading(unit, remaining, size, wait, window, refills))
+    if not found or number(headers.get("age")):  # a cached reply tells of the past
+        return []
+    found.sort(key=lambda reading: (-reading.remaining, reading.reset or 0))
+    return list({reading.unit: reading for reading in found}.values())
+
+
+def _structured(headers: Headers, name: str, kind: str) -> Any:
+    text = ", ".join(value for key, value in headers.items() if key.lower() == name)
+    with suppress(ValueError, IndexError):
+        return http_sf.parse(text[:2000].encode("ascii"), tltype=kind)
+    return ()
+
+
+def _count(value: object, most: float = 1e18) -> float | None:
+    return float(value) if type(value) is int and 0 <= value <= most else None
+
+
+def _policies(headers: Headers) -> dict[str, tuple[float | None, float | None]]:
+    """Each request policy's quota and window, by name. Older drafts name it by its quota."""
+    if "ratelimit-policy" not in headers:
+        return {}
+    return {
+        str(name): (_count(terms.get("q", name)), _count(terms.get("w"), LONGEST) or None)
+        if str(terms.get("qu", "requests")) == "requests"
+        else (-1, None)
+        for name, terms in _structured(headers, "ratelimit-policy", "list")
+    }
+
+
+def _ietf(headers: Headers) -> Iterator[Reading]:
+    policies = _policies(headers)
+    states = _structured(headers, "ratelimit", "list")
+    if not states and (fields := _structured(headers, "ratelimit", "dictionary")):  # draft 07
+        limit, remaining, reset = (
+            fields.get(n, [None])[0] for n in ("limit", "remaining", "reset")
+        )
+        policies.setdefault(str(limit), (_count(limit), None))
+        states = [(limit, {"r": remaining, "t": reset})]
+    for name, state in states:
+        quota, window = policies.get(str(name), (None, None))
+        left = _count(state.get("a", state.get("r")))
+        if left is not None and quota != -1:
+            wait = _count(state.get("w", state.get("t")), LONGEST)
+            yield Reading("requests", left, quota or None, wait, window)

@@ -1,0 +1,307 @@
+"""Feeds a shared store. Waiting calls, pending settlements and reads go to it in one batch."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from typing import Literal, NamedTuple, Protocol
+
+from .._core.errors import StoreUnavailable
+from .._core.meter import MeterState
+from .._core.quota import Denied, Reservation
+from .._core.runtime import fork_aware, running_loop, spawn
+from ._base import Connection, SharedStore, StepResult, Take, Visit
+from ._outbox import Changes, Outbox
+
+SMALLEST_BATCH, LARGEST_BATCH = 8, 256
+LINGER = 5.0  # an idle connection is kept this long
+RETRY = 0.1  # between tries while the store is down
+LONGEST_TRY = 2.0  # a failed step that took longer was held up by this process, not by the store
+
+Decision = Literal["granted", "offer again"] | Denied
+
+
+class Waiters(Protocol):
+    """The scheduler, as its batcher sees it."""
+
+    def is_waiting(self) -> bool: ...
+
+    def offers(self, most: int) -> list[Reservation]:
+        """The next reservations to try, in order. Each comes back through `decided`."""
+
+    def decided(self, decisions: Sequence[tuple[Reservation, Decision]]) -> None: ...
+
+    def unavailable(self, error: Callable[[], Exception], since: float, patience: float) -> None:
+        """The store has been down since then: fail those who have waited long enough for it."""
+
+
+class _Read(NamedTuple):
+    names: Sequence[str]
+    answer: asyncio.Future[list[MeterState]]
+    deadline: float
+
+
+# A forked child keeps its parent's batchers here, and they never speak to the store again. If they
+# were collected, their connections would be taken off a selector that the parent still uses.
+_inherited: set[Batcher] = set()
+
+
+class Batcher:
+    """One for each store and event loop. Its task and connection last while there is work."""
+
+    _connection: Connection  # open while the task runs
+
+    def __init__(self, store: SharedStore, loop: asyncio.AbstractEventLoop, waiters: Waiters):
+        self._store, self._loop, self._waiters = store, loop, waiters
+        self.counts = self._outbox = Outbox(store, self)
+        self._reads: list[_Read] = []
+        self._scans = 0  # that are using the connection
+        self._task: asyncio.Task[None] | None = None
+        self._work = asyncio.Event()
+        self._linger = True  # False once `flush` has asked the task to end
+        self._batch = LARGEST_BATCH
+        self._renew_at = inf
+        self._round_trip = 0.0  # of the last step
+        self._failed = False  # whether the last step did
+        self._down_since = inf  # the first failure since a call was last decided
+        self._born: Hashable = None
+        fork_aware.add(self)
+
+    def after_fork(self) -> None:
+        _inherited.add(self)
+
+    def wake(self) -> None:
+        """There is something to send. Any thread may call."""
+        if self in _inherited:
+            return
+        if self._loop is not running_loop():
+            with suppress(RuntimeError):  # its loop has closed: the leases will end by themselves
+                self._loop.call_soon_threadsafe(self.wake)
+            return
+        self._work.set()
+        if self._task is None:
+            self._linger, self._task = True, spawn(self._run())
+
+    async def read(self, names: Sequence[str], patience: float = inf) -> list[MeterState]:
+        """Read in the next step, after all that this loop has had to tell."""
+        deadline = self._loop.time() + min(patience, self._store.patience)
+        self._reads.append(read := _Read(names, self._loop.create_future(), deadline))
+        self.wake()
+        return await read.answer
+
+    async def scan(self, budget: str | None, visit: Visit) -> None:
+        """Pages are read beside the steps, so that they hold up no admission."""
+        deadline = inf
+        self._scans += 1
+        try:
+            while True:
+                began = self._loop.time()
+                await self.read((), deadline - began)
+                try:
+                    async for page in self._connection.pages(budget):
+                        visit(page)
+                    return
+                except Exception as error:
+                    deadline = min(deadline, began + self._store.patience)
+                    if isinstance(error, StoreUnavailable) or self._loop.time() >= deadline:
+                        raise self._unavailable(error) from error
+                await asyncio.sleep(RETRY)
+        finally:
+            self._scans -= 1
+
+    async def flush(self) -> None:
+        """Send what is left, and disconnect if nothing is held or waited for."""
+        if self._task is None:
+            return
+        with suppress(StoreUnavailable):
+            await self.read((), 0)
+        if (task := self._task) and not self._busy():
+            self._linger = False
+            self._work.set()
+            await asyncio.wait([task], timeout=LINGER)
+
+    async def _run(self) -> None:
+        async with self._store.connect() as self._connection:
+            try:
+                while await self._wait_for_work() and self not in _inherited:
+                    await self._send_batch()
+                    await asyncio.sleep(0)  # the calls just granted may have more to send along
+                    if self._task and self._task.cancelling():  # the client swallowed it
+                        raise asyncio.CancelledError
+            except asyncio.CancelledError:  # the loop is ending: hand in what is left
+                if self not in _inherited:
+                    await asyncio.sleep(0)
+                    await self._send_batch()
+                raise
+            finally:
+                self._task = None
+
+    async def _wait_for_work(self) -> bool:
+        """False when the task should end."""
+        while not self._work.is_set():
+            if not self._linger and not self._busy():
+                return False
+            try:
+                async with asyncio.timeout(min(LINGER, self._renew_at - self._loop.time())):
+                    await self._work.wait()
+            except TimeoutError:
+                return self._busy() or self._outbox.has_changes
+        self._work.clear()
+        return self._linger or self._busy() or (not self._failed and self._outbox.has_changes)
+
+    def _busy(self) -> bool:
+        held = self._outbox.has_leases or self._waiters.is_waiting()
+        return bool(held or self._reads or self._scans)
+
+    async def _send_batch(self) -> None:
+        outbox, now = self._outbox, self._loop.time()
+        if now >= self._renew_at:
+            self._renew_at = inf
+            outbox.renew()
+        # While the store is down, send no takes to test it: a failed take would need undoing.
+        offers = [] if self._failed else self._waiters.offers(self._batch)
+        takes = [self._take(reservation, now) for reservation in offers]
+        changes, reads, self._reads = outbox.collect(), self._reads, []
+        try:
+            result = await self._step(changes, takes, reads)
+        except BaseException as error:
+            self._undo(changes, takes, reads)
+            if not isinstance(error, Exception):
+                raise
+            self._store_down(error, now)
+            await asyncio.sleep(RETRY)
+        else:
+            lacking = self._note_births(result, changes) if result else set()
+            self._waiters.decided(self._decisions(takes, result, lacking) if result else ())
+            self._answer(reads, result, lacking)
+        if outbox.has_leases:
+            self._renew_at = min(self._renew_at, now + self._store.lease / 3)
+        if outbox.has_changes or self._reads:
+            self._work.set()
+
+    def _take(self, reservation: Reservation, now: float) -> Take:
+        """A take is pinned if, to judge by the last step, its reply may well come late."""
+        id, first_offered = reservation.entries = reservation.entries or self._outbox.new_id(now)
+        pinned = _is_late(reservation, 2 * self._round_trip)
+        return Take(id, reservation, now - first_offered, pinned)
+
+    async def _step(
+        self, changes: Changes, takes: list[Take], reads: list[_Read]
+    ) -> StepResult | None:
+        """None if there was nothing to send."""
+        names, began = [name for read in reads for name in read.names], self._loop.time()
+        if not (self._failed or changes or takes or names):
+            return None
+        result = await self._connection.step(list(changes.values()), takes, names)
+        self._round_trip = self._loop.time() - began
+        if takes and self._round_trip > self._store.lease:
+            raise TimeoutError("its reply took longer than a lease lasts")
+        self._failed = False
+        if takes:
+            self._down_since = inf
+        return result
+
+    def _note_births(self, result: StepResult, sent: Changes) -> set[str]:
+        """If the store lost anything, write again what we hold. Gives the meters short of it."""
+        if self._store.born not in (None, result.born):
+            self._store.lost_at = monotonic()
+        if self._born not in (None, result.born):
+            self._outbox.renew()
+        self._born = self._store.born = result.born
+        return self._outbox.restore(result.births, sent)
+
+    def _decisions(
+        self, takes: list[Take], result: StepResult, lacking: set[str]
+    ) -> list[tuple[Reservation, Decision]]:
+        decisions: list[tuple[Reservation, Decision]] = []
+        denials: dict[Hashable, tuple[Denied, Reservation]] = {}
+        for take, answer in zip(takes, result.decisions, strict=True):
+            reservation = take.reservation
+            decision: Decision
+            if answer is None:
+                decision = _same_denial(reservation, denials) or "offer again"
+            elif isinstance(answer, Denied):
+                decision, denials[answer.quota.key] = answer, (answer, reservation)
+            else:
+                reservation.mark = answer
+                decision = self._accept(take, result.now, lacking)
+            decisions.append((reservation, decision))
+        if takes:  # while the store denies, a long batch is mostly wasted
+            tried = len(takes) - result.decisions.count(None)
+            size = max(2 * tried, SMALLEST_BATCH) if denials else 2 * self._batch
+            self._batch = min(size, LARGEST_BATCH)
+        return decisions
+
+    def _accept(self, take: Take, store_time: float, lacking: set[str]) -> Decision:
+        """A grant is asked for again if it came late, or if its meter lacked what we hold."""
+        reservation = take.reservation
+        late = not take.pinned and _is_late(reservation, self._round_trip)
+        if late or (lacking and any(quota.meter in lacking for quota in reservation.quotas.all)):
+            self._outbox.cancel(reservation)
+            return "offer again"
+        self._outbox.lease(reservation)
+        if take.pinned:
+            self._outbox.start(reservation, True, since=store_time + self._round_trip)
+        return "granted"
+
+    def _answer(self, reads: list[_Read], result: StepResult | None, lacking: set[str]) -> None:
+        if lacking:  # read again, once what we hold is back
+            self._reads += reads
+            return
+        states = iter(result.states if result else ())
+        for names, answer, _ in reads:
+            found = [next(states) for _ in names]
+            if not answer.done():
+                answer.set_result(found)
+
+    def _undo(self, changes: Changes, takes: list[Take], reads: list[_Read]) -> None:
+        """The step may or may not have happened, so make the next one right either way."""
+        self._outbox.put_back(changes)
+        for take in takes:
+            self._outbox.cancel(take.reservation)
+        self._waiters.decided([(take.reservation, "offer again") for take in takes])
+        self._reads += [read for read in reads if not read.answer.done()]
+
+    def _store_down(self, cause: Exception, began: float) -> None:
+        now, lasting = self._loop.time(), isinstance(cause, StoreUnavailable)
+        self._failed = True
+        self._down_since = min(self._down_since, max(began, now - LONGEST_TRY))
+        patience = 0 if lasting else self._store.patience
+        self._waiters.unavailable(lambda: self._unavailable(cause), self._down_since, patience)
+        for read in self._reads:
+            if (lasting or now >= read.deadline) and not read.answer.done():
+                read.answer.set_exception(self._unavailable(cause))
+        self._reads = [read for read in self._reads if not read.answer.done()]
+
+    def _unavailable(self, cause: Exception) -> StoreUnavailable:
+        lasting = isinstance(cause, StoreUnavailable)
+        reason = cause.args[0] if lasting else f"{type(cause).__name__}: {cause}"
+        advice = "" if lasting else " Calls go on by themselves once it is back."
+        error = StoreUnavailable(f"{self._store} is unavailable ({reason}).{advice}")
+        error.__cause__ = cause
+        return error
+
+
+def _is_late(reservation: Reservation, delay: float) -> bool:
+    """Whether windows that began this long before the call would end too soon.
+
+    The store's reply may use half of a window's margin. The rest is for the way to the server.
+    """
+    windows = reservation.quotas.windows
+    return any(quota.lifetime is not None and delay >= quota.margin / 2 for quota in windows)
+
+
+def _same_denial(
+    reservation: Reservation, denials: dict[Hashable, tuple[Denied, Reservation]]
+) -> Denied | None:
+    """A take that was not tried shares the denial of an earlier one that asked for no more."""
+    for quota in reservation.wanted():
+        if quota.key in denials:
+            denied, earlier = denials[quota.key]
+            no_less = reservation.reserved[quota.unit] >= earlier.reserved[denied.quota.unit]
+            if no_less and reservation.headroom == earlier.headroom:
+                return denied._replace(quota=quota)
+    return None

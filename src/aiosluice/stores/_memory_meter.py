@@ -1,0 +1,102 @@
+"""A meter that keeps its entries in memory."""
+
+from __future__ import annotations
+
+from collections import deque
+from math import inf
+
+from .._core.meter import EPSILON, Meter, MeterState
+from .._core.quota import MeterId, Reservation
+from ._base import Entry
+
+
+class Cell:
+    """The entries that expire at one instant."""
+
+    __slots__ = ("amount", "expires")
+
+    def __init__(self, expires: float) -> None:
+        self.expires = expires  # -inf once it has left its window
+        self.amount = 0.0
+
+
+_NO_CELL = Cell(-inf)
+
+
+class MemoryMeter(Meter):
+    """Invariant: `used` is `pinned`, plus the amounts in `cells` and in `named`."""
+
+    __slots__ = ("__weakref__", "cells", "claim", "named", "newest", "short_walks_until")
+
+    def __init__(self, per: float | None) -> None:
+        super().__init__(per)
+        self.cells: deque[Cell] = deque()  # in order of expiry
+        self.newest = _NO_CELL
+        self.named: dict[str, tuple[float, float, str]] = {}  # by id: expiry, amount, note
+        self.claim: tuple[Reservation, float] | None = None  # room kept for a starving call
+        self.short_walks_until = -inf
+
+    def without_running_calls(self) -> MemoryMeter:
+        copy = MemoryMeter(self.per)
+        copy.learned, copy.peak, copy.peak_until = self.learned, self.peak, self.peak_until
+        copy.named = self.named
+        copy.used = sum(amount for _, amount, _ in self.named.values())
+        for cell in self.cells:
+            copy.cells.append(Cell(cell.expires))
+            copy.cells[-1].amount = cell.amount
+            copy.used += cell.amount
+        return copy
+
+    def put(self, entry: Entry, now: float) -> None:
+        assert entry.ttl is not None
+        before = self.named.get(entry.id)
+        amount = min(entry.amount, before[1]) if before else entry.amount
+        self.used += amount - (before[1] if before else 0)
+        self.named[entry.id] = now + entry.ttl, amount, entry.note
+
+    def drop_oldest(self) -> None:
+        cell = self.cells.popleft()
+        self.used -= cell.amount
+        cell.expires = -inf
+
+    def expire(self, now: float) -> None:
+        cells = self.cells
+        while cells and cells[0].expires <= now:
+            self.drop_oldest()
+        if self.named:
+            for id in [id for id, entry in self.named.items() if entry[0] <= now]:
+                self.used -= self.named.pop(id)[1]
+        elif not cells:  # nothing to add up, so shed any rounding
+            self.used = self.pinned = self.pinned if self.pinned > EPSILON else 0.0
+        if self.claim and not self.claim[0].starving:
+            self.claim = None
+        self.forget_if_old(now)
+
+    def is_idle(self, now: float) -> bool:
+        self.expire(now)
+        return not (self.cells or self.named or self.learned or now < self.peak_until)
+
+    def claimed_against(self, reservation: Reservation) -> float:
+        """The room that a call must leave. A background call's claim binds no foreground call."""
+        if self.claim is None or reservation.starving:
+            return 0
+        owner, amount = self.claim
+        return amount if owner.headroom is None or reservation.headroom is not None else 0
+
+    def time_to_free(self, amount: float, now: float) -> float:
+        if self.per is None:
+            return min((entry[0] for entry in self.named.values() if entry[1]), default=inf) - now
+        # A long walk is followed by short ones for a while, which may give too early a time.
+        most = len(self.cells) if now >= self.short_walks_until else 32
+        for steps, cell in enumerate(self.cells):
+            amount -= cell.amount
+            if amount <= EPSILON or steps == most:
+                if steps > 1000:
+                    self.short_walks_until = now + steps * 1e-5
+                return cell.expires - now
+        return self.per
+
+    def state(self, id: MeterId, now: float) -> MeterState:
+        self.expire(now)
+        notes = {name: (amount, note) for name, (_, amount, note) in self.named.items()}
+        return super().state(id, now)._replace(notes=notes)

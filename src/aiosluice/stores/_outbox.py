@@ -1,0 +1,214 @@
+"""What one event loop has yet to tell a shared store, and what it holds there."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import count
+from threading import RLock
+from time import monotonic
+from typing import NamedTuple, Protocol
+
+from .._core.feedback import Update
+from .._core.meter import MeterState
+from .._core.quota import Quota, Quotas, Reservation
+from .._core.runtime import fork_aware
+from ._base import Counts, Entry, SharedStore, Visit
+
+Changes = dict[Hashable, tuple[str, Entry | Update]]  # an entry is keyed by its meter and its id
+
+MOST_NAMED = 1000  # entries, such as job slots, that are written again if the store loses them
+
+
+class EntryId(NamedTuple):
+    """A reservation's `entries` in a shared store: one id serves for all its meters."""
+
+    id: str
+    first_offered: float
+
+
+class Sender(Protocol):
+    def wake(self) -> None: ...
+
+    async def read(self, names: Sequence[str]) -> list[MeterState]: ...
+
+    async def scan(self, budget: str | None, visit: Visit) -> None: ...
+
+
+class Outbox(Counts):
+    """Notes each change and returns at once. Changes to one entry merge while they wait."""
+
+    def __init__(self, store: SharedStore, sender: Sender) -> None:
+        self._store, self._sender = store, sender
+        self._lock = RLock()
+        self._changes: Changes = {}
+        self._leases: dict[tuple[str, str], Entry] = {}  # pinned entries, which must be renewed
+        self._named: dict[tuple[str, str], tuple[float, Entry]] = {}  # from `put`, with the time
+        self._births: dict[str, Hashable] = {}  # of meters, as the store last gave them
+        self._prefix, self._serial = secrets.token_urlsafe(9), count()
+        fork_aware.add(self)
+
+    def after_fork(self) -> None:
+        self._lock = RLock()
+
+    # What the limiter calls.
+
+    def start(self, reservation: Reservation, margin: bool, since: float = 0) -> None:
+        """`since` is a past time on the store's clock. By default, it is when the store hears."""
+        self._start(reservation, margin=margin, open=True, since=since)
+
+    def charge(self, quotas: Quotas, amounts: Sequence[float]) -> Reservation:
+        reservation = Reservation(quotas, amounts, None)
+        reservation.entries = self.new_id(0)
+        self._start(reservation, margin=True, open=False, since=0)
+        return reservation
+
+    def _start(self, reservation: Reservation, *, margin: bool, open: bool, since: float) -> None:
+        id = reservation.entries.id
+        with self._lock:
+            for quota in reservation.wanted():
+                if quota.per is not None:
+                    self._leases.pop((quota.meter, id), None)
+                    amount = reservation.counted[quota.unit]
+                    ttl = quota.per + (quota.margin if margin else 0)
+                    entry = Entry(id, amount, ttl, False, open and quota.refundable, since=since)
+                    self._post(quota.meter, entry)
+        self._sender.wake()
+
+    def _lower(self, reservation: Reservation, amounts: Sequence[float]) -> bool:
+        higher = False
+        with self._lock:
+            for quota in reservation.quotas.windows:
+                before, amount = reservation.counted[quota.unit], amounts[quota.unit]
+                if amount < before:
+                    self._post(quota.meter, Entry(reservation.entries.id, amount, None, True, True))
+                higher |= amount > before
+        self._sender.wake()
+        return higher
+
+    def release(self, reservation: Reservation, quotas: Iterable[Quota]) -> None:
+        id = reservation.entries.id
+        with self._lock:
+            for quota in quotas:
+                if amount := reservation.reserved[quota.unit]:
+                    self._leases.pop((quota.meter, id), None)
+                    is_slot = quota.per is None
+                    entry = Entry(id, 0, 0) if is_slot else Entry(id, amount, None, True)
+                    self._post(quota.meter, entry)
+        self._sender.wake()
+
+    def cancel(self, reservation: Reservation) -> None:
+        """This also undoes a take that the store may or may not have granted."""
+        id = reservation.entries.id
+        with self._lock:
+            for quota in reservation.quotas.all:
+                self._leases.pop((quota.meter, id), None)
+                self._post(quota.meter, Entry(id, 0, 0))
+        self._sender.wake()
+
+    def update(self, quota: Quota, update: Update) -> None:
+        with self._lock:
+            self._post(quota.meter, update)
+        self._sender.wake()
+
+    def put(self, quota: Quota, entry: Entry) -> None:
+        with self._lock:
+            self._named.pop((quota.meter, entry.id), None)
+            if entry.amount:
+                self._named[quota.meter, entry.id] = monotonic(), entry
+            if len(self._named) > MOST_NAMED:
+                del self._named[next(iter(self._named))]
+            self._post(quota.meter, entry)
+        self._sender.wake()
+
+    async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
+        return await self._sender.read([quota.meter for quota in quotas])
+
+    async def scan(self, budget: str | None, visit: Visit) -> None:
+        await self._sender.scan(budget, visit)
+
+    # What the batcher calls.
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changes)
+
+    @property
+    def has_leases(self) -> bool:
+        return bool(self._leases)
+
+    def new_id(self, now: float) -> EntryId:
+        return EntryId(f"{self._prefix}{next(self._serial):x}", now)
+
+    def collect(self) -> Changes:
+        with self._lock:
+            changes, self._changes = self._changes, {}
+        return changes
+
+    def put_back(self, changes: Changes) -> None:
+        """These may not have reached the store. They go again, before those made since."""
+        with self._lock:
+            newer, self._changes = self._changes, changes
+            for name, change in newer.values():
+                self._post(name, change)
+
+    def lease(self, reservation: Reservation) -> None:
+        """Keep a new grant's pinned entries alive."""
+        id = reservation.entries.id
+        with self._lock:
+            for quota in reservation.wanted():
+                if quota.lifetime is None:
+                    amount = reservation.reserved[quota.unit]
+                    self._leases[quota.meter, id] = self._store.entry(id, quota, amount)
+
+    def renew(self) -> None:
+        """Extend the leases, and touch the meters of named entries so that a loss is noticed."""
+        with self._lock:
+            for (name, _), entry in list(self._leases.items()):
+                self._post(name, entry)
+            for name in {name for name, _ in self._named_entries()}:
+                self._post(name, Entry("absent", 0, None))
+
+    def restore(self, births: Mapping[str, Hashable], sent: Changes) -> set[str]:
+        """Write again what we hold in meters that have begun anew. Gives those that lacked any."""
+        with self._lock:
+            anew = {name for name, born in births.items() if self._births.get(name, born) != born}
+            if len(self._births) > 2 * (len(self._leases) + len(self._named)) + 1000:
+                held = {name for name, _ in (*self._leases, *self._named)}
+                self._births = {name: born for name, born in self._births.items() if name in held}
+            self._births.update(births)
+            if not anew:
+                return anew
+            written = {key for key, (_, c) in sent.items() if isinstance(c, Entry) and c.ttl}
+            lacking = set()
+            for (name, id), entry in (self._leases | self._named_entries()).items():
+                if name in anew and (name, id) not in written:
+                    self._post(name, entry)
+                    lacking.add(name)
+            return lacking
+
+    def _named_entries(self) -> dict[tuple[str, str], Entry]:
+        """Those that have not expired, each with the time that it has left."""
+        now = monotonic()
+        return {
+            key: entry._replace(ttl=left)
+            for key, (at, entry) in self._named.items()
+            if (left := at + (entry.ttl or 0) - now) > 0
+        }
+
+    def _post(self, name: str, change: Entry | Update) -> None:
+        key: Hashable = (name, change.id) if isinstance(change, Entry) else object()
+        if key in self._changes:
+            old = self._changes[key][1]
+            assert isinstance(old, Entry) and isinstance(change, Entry)
+            timed = old if change.ttl is None else change
+            change = Entry(
+                change.id,
+                min(old.amount, change.amount),
+                timed.ttl,
+                old.pinned and change.pinned,
+                old.open and change.open,
+                change.note,
+                timed.since,
+            )
+        self._changes[key] = name, change
