@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import sys
 import tracemalloc
 from contextlib import asynccontextmanager, contextmanager
@@ -15,6 +16,14 @@ from aiosluice import MemoryStore, Session
 
 CHAT = "/v1/chat/completions"
 KEY = "sk-very-secret-key"
+
+USAGE = {"prompt_tokens": 10, "completion_tokens": 32, "total_tokens": 42}
+STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+EVENTS = (
+    b'data: {"choices":[{"delta":{"content":"\\"usage\\": {\\"total_tokens\\": 999}"}}],'
+    b'"usage":null}\r\n\r\n'
+    b'data: {"choices":[],"usage":' + json.dumps(USAGE).encode() + b"}\n\ndata: [DONE]\n\n"
+)
 
 virtual = pytest.mark.looptime(noop_cycles=6)
 
@@ -137,3 +146,15 @@ def reply(status=200, body=None, **headers):
 def hang_up(request):
     request.transport.abort()
     return web.Response()
+
+
+def streamer(chunks, pause=1, cut=False):
+    async def handler(request, n):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for chunk in chunks:
+            await response.write(chunk)
+            await asyncio.sleep(pause)
+        return hang_up(request) if cut else response
+
+    return handler

@@ -86,10 +86,12 @@ class Retry:
 
 
 def prompt_plus_ceiling(prompt: int, ceiling: int) -> Mapping[str, float]:
+    """What a call reserves, from its prompt's tokens and the most that its answer may have."""
     return {"tokens": prompt + ceiling}
 
 
 def total_used(usage: Usage, model: str | None) -> Mapping[str, float]:
+    """What a call is charged, from the usage that its reply reports."""
     return {"tokens": usage.total}
 
 

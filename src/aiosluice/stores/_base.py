@@ -76,7 +76,8 @@ class Counts(ABC):
         """Write an entry that belongs to no reservation, such as a job's slot."""
 
     @abstractmethod
-    async def read(self, quotas: Sequence[Quota]) -> list[MeterState]: ...
+    async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
+        """The meters of these quotas, with every change made so far."""
 
     @abstractmethod
     async def scan(self, budget: str | None, visit: Visit) -> None:

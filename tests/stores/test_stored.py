@@ -13,7 +13,7 @@ from support import admit, call, reply, serve, used
 from aiosluice import Limiter, Provider, Rate, Session, Slots, WaitTooLong
 from aiosluice.cli import cli
 
-SAMPLES = Path(__file__).parent / "data" / "v1"
+SAMPLES = Path(__file__).parents[1] / "data" / "v1"
 AGES = 10**10
 SCOPE = {"key": "sample-key", "model": "m", "account": "acme"}
 JOBS = Provider("jobs", Slots(1, "jobs"), Rate(100, per=1))  # The rate makes polls quick.

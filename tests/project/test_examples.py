@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 NO_429 = r"429s from the server: 0"
 
 # Each pattern must match a whole line of the example's output.

@@ -26,7 +26,7 @@ from click.testing import CliRunner
 from aiosluice.cli import cli
 from aiosluice.testing import Userbot
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 KEY = "sk-test-0123456789"
 LIMIT = "--requests", "100000"
 unix = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals and terminals")

@@ -11,7 +11,7 @@ from aiosluice.cli import cli
 from aiosluice.cli.run.inputs import Calls, Recipe
 from aiosluice.cli.run.table import Table
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 BASE = "http://127.0.0.1:9"  # never contacted
 CSV = ["--model", "m", "--prompt", "{text}"]
 

@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TABLES = {"quota": 5, "fitting": 1, "cpu": 5, "session": 2, "stores": 3}
 TINY = "--per 1 --windows 1 --requests 10 --callers 2 --processes 2 --scale 0.002 --rounds 1"
 
