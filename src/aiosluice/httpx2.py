@@ -18,7 +18,7 @@ from yarl import URL
 
 from ._core.events import Hook
 from ._http import Attempt, Call, CallOptions, Client, SendError, origin_of
-from ._limiter import Pace, Status
+from ._limiter import LimiterOptions, Pace, Status
 from .errors import RetriesExhausted, SluiceError
 from .providers import Provider, Request, Retry
 from .providers._headers import Headers
@@ -59,16 +59,8 @@ class Transport(httpx2.AsyncBaseTransport):
         on_event: Hook | None = None,
         transport: httpx2.AsyncBaseTransport | None = None,
     ) -> None:
-        self._client = Client(
-            provider,
-            store=store,
-            retry=retry,
-            headroom=headroom,
-            margin=margin,
-            pace=pace,
-            max_queue=max_queue,
-            on_event=on_event,
-        )
+        options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
+        self._client = Client(provider, store, retry, options)
         self._options = CallOptions(account=account, max_wait=max_wait, background=background)
         unqueued = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
         self._inner = transport or httpx2.AsyncHTTPTransport(limits=unqueued)

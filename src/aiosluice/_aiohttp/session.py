@@ -20,7 +20,7 @@ from .._http import Call, CallOptions, Client, Pricing, Quote, Response, origin_
 from .._http.options import check_api_key
 from .._http.origin import closed
 from .._jobs import Caller, Job, JobTracker, Owner
-from .._limiter import Pace, Status
+from .._limiter import LimiterOptions, Pace, Status
 from ..providers import Provider, Request, Retry
 from ..stores import StoreLike
 from . import internals
@@ -84,16 +84,8 @@ class Session:
             raise TypeError(f"{', '.join(http_options)} cannot be given together with http=")
         check_keywords(http_options, HttpOptions.__optional_keys__)
         check_api_key(api_key)
-        self._client = Client(
-            provider,
-            store=store,
-            retry=retry,
-            headroom=headroom,
-            margin=margin,
-            pace=pace,
-            max_queue=max_queue,
-            on_event=on_event,
-        )
+        options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
+        self._client = Client(provider, store, retry, options)
         self.provider, self._options = provider, CallOptions(account=account)
         self._key, self._signature = api_key, _Secret(provider.auth.prefix + (api_key or ""))
         self._base, self._base_origin = base, origin_of(base)
@@ -304,20 +296,27 @@ class Session:
                 key = None
             if sender.method != call.request.method:  # what was a POST goes on as a GET
                 json, options = None, replace(options, tokens=None, cost=None)
-            call = self._call(sender, origin, json, key, replace(options, max_wait=call.max_wait))
-            call.sent = True
+            call = self._call(
+                sender, origin, json, key, replace(options, max_wait=call.max_wait), True
+            )
             response = await call.run()
             internals.set_history(response, history)
         return response
 
     def _call(
-        self, sender: AiohttpSender, origin: str, json: Any, key: str | None, options: CallOptions
+        self,
+        sender: AiohttpSender,
+        origin: str,
+        json: Any,
+        key: str | None,
+        options: CallOptions,
+        redirected: bool = False,
     ) -> Call[ClientResponse]:
         where = self._origin
         if origin != self._base_origin:
             where, options = self._client.foreign(origin), replace(options, tokens=None, cost=None)
         request = Request(sender.method, sender.url, json, sender.body.size if sender.body else 0)
-        call = Call(where, sender, request, sender.headers, key, options)
+        call = Call(where, sender, request, sender.headers, key, options, redirected=redirected)
         if call.pricing.generates:
             sender.allow_long_answer(self._silence)
         return call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 from typing import Literal, NamedTuple
 
 
@@ -15,20 +16,26 @@ class Reading(NamedTuple):
     reset: float | None = None  # seconds from now
     window: float | None = None  # the limit's period in seconds, if it is known
     refills: bool = False  # `reset` is the time until full, and so no retry delay
+    bucket: str | None = None  # the server's name for this limit, where routes have different ones
 
 
 class Feedback(NamedTuple):
     """What came of one request."""
 
     result: Literal[
-        "accepted",  # a status below 400
-        "rejected",  # a 4xx that the caller gets as it is
+        "accepted",  # a status below 500 that the caller gets as it is
+        "refused",  # for a limit of the server's
         "failed",  # any other reply
         "silent",  # no reply came
     ]
     readings: Sequence[Reading] = ()
-    pause: float | None = None  # seconds for which no call may go
-    slots_pause: float | None = None  # the same, but only for calls that need this one's slots
+    pause: float | None = None  # seconds for which calls must wait
+    pause_of: Literal[
+        "all",
+        "slots",  # only calls that need this one's slots
+        "route",  # only calls in this one's named bucket
+    ] = "all"
+    resume_at_once: bool = False  # after the pause, and not with a probe and then by doubling
 
 
 # The updates below each go to one meter. `mark` is that of the grant which the server answered.
@@ -44,20 +51,33 @@ class Remaining(NamedTuple):
 
 
 class Answered(NamedTuple):
-    """The server answered without saying what remains: allow `more` calls at a time."""
+    """The server answered without saying what remains. A success allows one more call at a time."""
 
     mark: float
-    more: float
+    success: bool
 
 
 class Pause(NamedTuple):
     seconds: float
+    resume_at_once: bool = False
 
 
-class Shrink(NamedTuple):
-    """Use only this share of the limit, and grow back from there."""
+class Spent(NamedTuple):
+    """What became of an amount that was reserved of a bucket or a server meter."""
 
-    share: float
+    reserved: float
+    used: float
+    age: float = 0  # seconds since the server counted it
 
 
-Update = Remaining | Answered | Pause | Shrink
+class Restrict(NamedTuple):
+    """Keep under these figures, which were learned from refusals. They replace the earlier ones."""
+
+    allowed: float = inf  # units in the window
+    window: float = 0  # for a server meter, which has none of its own
+    pace: float = inf  # units a second
+    in_flight: float = inf
+    lesson: str = ""  # how the figures came about, for whichever process revises them next
+
+
+Update = Remaining | Answered | Pause | Spent | Restrict

@@ -16,6 +16,10 @@ class Scope(NamedTuple):
     key: str | None = None
     model: str | None = None
     account: str | None = None
+    bucket: str | None = None  # the server's name for the limit of the call's route, if it has one
+
+
+_COUNTED_APART = "key", "model", "account"
 
 
 def check_number(name: str, value: object, *, zero: bool = True, endless: bool = False) -> None:
@@ -29,11 +33,11 @@ def check_number(name: str, value: object, *, zero: bool = True, endless: bool =
 
 
 def check_scope(scope: str | tuple[str, ...]) -> tuple[str, ...]:
-    """The names in `scope`, in the order of `Scope`'s fields."""
+    """The names in `scope`, always in the same order."""
     given = (scope,) if isinstance(scope, str) else tuple(scope)
-    if any(name not in Scope._fields for name in given):
+    if any(name not in _COUNTED_APART for name in given):
         raise ValueError(f"scope may hold only 'key', 'model' and 'account': {scope!r}")
-    return tuple(name for name in Scope._fields if name in given)
+    return tuple(name for name in _COUNTED_APART if name in given)
 
 
 def _check_limit(limit: Rate | Slots) -> None:
@@ -50,6 +54,9 @@ class Rate:
     `scope` holds any of "key", "model" and "account". `default` is the cost of a call that does not
     give one. An `assumed` limit is a guess that the server's own figure replaces; any other is only
     ever lowered by it.
+
+    With `burst`, there is no window: the limit refills evenly, and at most `burst` units go at once.
+    `burst=1` spaces calls out.
     """
 
     limit: float
@@ -58,11 +65,15 @@ class Rate:
     scope: tuple[str, ...] = ("key", "model")
     default: float | None = None
     _: KW_ONLY
+    burst: float | None = None
     assumed: bool = False
 
     def __post_init__(self) -> None:
         _check_limit(self)
         check_number("per", self.per, zero=False)
+        if self.burst is not None:
+            check_number("burst", self.burst, zero=False)
+            check_number("limit", self.limit, zero=False)
         if self.default is not None:
             check_number("default", self.default)
 
@@ -83,6 +94,7 @@ class Slots:
     _: KW_ONLY
     assumed: bool = False
     per: ClassVar[None] = None  # slots have no window
+    burst: ClassVar[None] = None
 
     def __post_init__(self) -> None:
         _check_limit(self)

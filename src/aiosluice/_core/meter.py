@@ -10,18 +10,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import inf
-from typing import NamedTuple
 
-from .feedback import Answered, Pause, Remaining, Shrink, Update
-from .quota import Denied, MeterId, Quota
+from .bucket import Bucket
+from .feedback import Answered, Pause, Remaining, Restrict, Spent, Update
+from .quota import Cause, Denied, MeterId, Quota, Seen
 
 EPSILON = 1e-9  # forgives rounding in sums of fractions
 PROBE_INTERVAL = 1.0  # seconds before a second probe is sent, if the first is slow
 REMEMBER = 900.0  # seconds for which an idle meter keeps what it has learned
 PEAK_WINDOWS = 3  # for how many windows a large foreground call widens the headroom
-REGROWTH = 0.03  # a shrunk share gains this times the cube of the windows since
+TIMER_SLACK = 0.002  # a learned pace makes up for a timer that rang this late
 
 
 @dataclass(slots=True)
@@ -38,50 +38,66 @@ class Learned:
     probe_at: float = 0
     heard_at: float = 0  # the mark at which `remaining` was set
     stated: bool = False  # `remaining` is the server's own figure
-    share: float = 1  # of the limit, as it was at `shrunk_at`
-    shrunk_at: float = 0
+    total: float = 0  # all that the server has accepted
+    # These are set by `Restrict`.
+    allowed: float = inf
+    window: float = 0
+    pace: float = inf
+    in_flight: float = inf
+    lesson: str = ""
 
 
-class MeterState(NamedTuple):
+@dataclass(slots=True)
+class MeterState:
     """A meter as it was read."""
 
     id: MeterId
     used: float = 0
+    pinned: float = 0
     open: float = 0
     limit: float = inf  # as last applied; only shared stores record it
-    announced: float = 0
-    share: float = 1
-    cap: float = inf
     paused: float = 0  # for this many more seconds
-    notes: Mapping[str, tuple[float, str]] = {}  # the amount and note of each entry that has one
+    now: float = 0  # on the store's clock
+    learned: Learned = field(default_factory=Learned)
+    notes: Mapping[str, tuple[float, str]] = field(default_factory=dict)  # by id: amount, note
 
 
 class Meter(ABC):
-    __slots__ = ("learned", "open", "peak", "peak_until", "per", "pinned", "used")
+    __slots__ = ("bucket", "learned", "open", "peak", "peak_until", "per", "pinned", "used")
 
     def __init__(self, per: float | None) -> None:
         self.per = per
         self.used = self.pinned = self.open = 0.0  # sums over all, pinned and open entries
         self.peak = self.peak_until = 0.0  # the largest recent foreground call
+        self.bucket: Bucket | None = None  # for a declared `burst`, or a learned pace
         self.learned: Learned | None = None
 
     @abstractmethod
     def time_to_free(self, amount: float, now: float) -> float:
         """Seconds until this much has expired; at least that long, if some of it is pinned."""
 
+    @abstractmethod
+    def keep(self, amount: float, seconds: float, now: float) -> None:
+        """Add an entry that belongs to no reservation."""
+
     def check(
         self, quota: Quota, amount: float, headroom: float | None, now: float, claimed: float = 0
     ) -> Denied | None:
-        """Why `amount` cannot be taken now, if it must leave `claimed` for another call."""
-        learned, limit, share = self.learned, self.limit_for(quota), self.share(now)
-        if amount > limit:
-            return Denied(quota, "never", limit, inf, inf)
+        """Why `amount` cannot be taken now, if it must leave `claimed` for another call.
+
+        Its turn in a bucket is a separate question: see `check_turn`.
+        """
+        learned, limit = self.learned, self.limit_for(quota)
+        if amount > (quota.burst or limit):
+            return Denied(quota, "never", quota.burst or limit, inf, inf)
+        if quota.burst:
+            return None
         if learned and now < learned.paused_until:
             wait = learned.paused_until - now
             return Denied(quota, "server", limit, wait, wait)
 
-        allowed = max(limit * share, amount)
-        usual, spare = self._room_to_leave(headroom, limit, allowed - amount, now)
+        allowed = max(min(limit, learned.allowed), amount) if learned else limit
+        usual, spare = self._room_to_leave(headroom, min(limit, allowed), allowed - amount, now)
         over = self.used + amount + spare + claimed - allowed
         if over > EPSILON:
             firm = self.used - self.open + amount + usual - limit  # over, whatever is refunded
@@ -89,20 +105,40 @@ class Meter(ABC):
             wait = self.time_to_free(over, now)
             if spare > usual:
                 wait = min(wait, self.peak_until - now)
-            if self.per and share < 1:
-                wait = min(wait, self.per / 20)
-            by_server = share < 1 and not least
-            return Denied(quota, "server" if by_server else "count", limit, max(wait, least), least)
+            cause: Cause = "learned" if allowed < limit and not least else "count"
+            return Denied(quota, cause, limit, max(wait, least), least)
+        if learned is None:
+            return None
 
-        if learned and now < learned.probe_at:
-            over = self.used + amount + spare - learned.cap
-            if over > EPSILON:
-                wait = learned.probe_at - now
-                if over <= self.used:
-                    wait = min(wait, self.time_to_free(over, now))
-                reply_due = self.pinned > EPSILON or self.open > EPSILON
-                return Denied(quota, "server", limit, wait, 0 if reply_due else wait)
+        if self.pinned + amount > learned.in_flight + EPSILON:
+            return Denied(quota, "learned", limit, inf, 0)
+        over = self._under_cap() + amount + spare - learned.cap
+        if now < learned.probe_at and over > EPSILON:
+            wait = learned.probe_at - now
+            if over <= self.used and not learned.window:
+                wait = min(wait, self.time_to_free(over, now))
+            reply_due = self.pinned > EPSILON or self.open > EPSILON
+            return Denied(quota, "server", limit, wait, 0 if reply_due else wait)
         return None
+
+    def check_turn(
+        self, quota: Quota, amount: float, headroom: float | None, now: float
+    ) -> Denied | None:
+        """Why `amount` must wait for the bucket to drain, if this meter has one."""
+        if self.bucket is None:
+            return None
+        room = quota.burst - amount if quota.burst else 0  # a learned pace has no burst
+        if headroom and headroom * quota.burst <= room:
+            room -= headroom * quota.burst
+        wait = self.bucket.time_until(room, now)
+        if wait <= 0:
+            return None
+        cause: Cause = "count" if quota.burst else "learned"
+        return Denied(quota, cause, self.limit_for(quota), wait, 0 if quota.unit else wait)
+
+    def _under_cap(self) -> float:
+        """What `cap` bounds. A learned window is our own guess, and no part of the server's word."""
+        return self.pinned if self.learned and self.learned.window else self.used
 
     def _room_to_leave(
         self, headroom: float | None, limit: float, room: float, now: float
@@ -124,6 +160,11 @@ class Meter(ABC):
                 self.peak = amount
             if amount >= 0.9 * self.peak:
                 self.peak_until = now + PEAK_WINDOWS * self.per
+        if quota.burst and quota.per:
+            self.bucket = self.bucket or Bucket(since=now)
+            self.bucket.add(amount, now, self.limit_for(quota) / quota.per, quota.margin)
+        elif self.bucket:
+            self.bucket.add(amount, now, self.bucket.rate, -TIMER_SLACK)
         if quota.probe and self.learned is None:
             self.learned = Learned(expires=now + REMEMBER, remaining=0, cap=0)
         if self.learned and self.learned.probe_at <= now:
@@ -132,56 +173,83 @@ class Meter(ABC):
 
     def learn(self, update: Update, now: float, mark_now: float) -> None:
         """`mark_now` is later than the mark of every grant so far, and of none to come."""
+        if isinstance(update, Spent) and self.per is not None:
+            return self._correct_bucket(update, now)
         learned = self.learned = self.learned or Learned()
         match update:
             case Remaining(mark, remaining, reset, limit):
                 learned.announced = limit or learned.announced
                 # A call sent after the last reading is surely newer. Of others, believe the lowest.
                 if mark >= learned.heard_at or remaining < learned.remaining:
-                    learned.remaining, learned.heard_at, learned.stated = remaining, mark_now, True
-                    learned.probe_at = now + reset
-            case Answered(mark, more):
+                    self._set_remaining(learned, remaining, stated=True)
+                    learned.heard_at, learned.probe_at = mark_now, now + reset
+            case Answered(mark, success):
                 if learned.stated and learned.remaining >= 1:
-                    learned.remaining -= 1
-                elif more and mark >= learned.heard_at:
-                    # Only a server that has never set a bound is trusted with all at once.
-                    learned.remaining += min(more, 1) if learned.heard_at else more
-                    learned.stated = False
-            case Pause(seconds):
-                learned.probe_at = learned.paused_until = max(learned.paused_until, now + seconds)
-                learned.remaining, learned.heard_at, learned.stated = 0, mark_now, False
-            case Shrink(share):
-                learned.share, learned.shrunk_at = min(share, self.share(now)), now
-        if not isinstance(update, Shrink):
-            learned.cap = learned.remaining + self.used - self.pinned
-        learned.expires = max(now, learned.probe_at) + max(REMEMBER, 4 * (self.per or 0))
+                    self._set_remaining(learned, learned.remaining - 1, stated=True)
+                elif success and mark >= learned.heard_at:
+                    self._set_remaining(learned, learned.remaining + 1, stated=False)
+            case Pause(seconds, resume_at_once):
+                learned.paused_until = max(learned.paused_until, now + seconds)
+                if not resume_at_once:
+                    self._set_remaining(learned, 0, stated=False)
+                    learned.heard_at, learned.probe_at = mark_now, learned.paused_until
+            case Spent(_, used, age):
+                learned.total += used
+                self._correct_bucket(update, now)
+                if used and age < learned.window:
+                    self.keep(used, learned.window - age, now)
+            case Restrict():
+                self._restrict(learned, update, now)
+        last_use = max(now, learned.probe_at, learned.paused_until)
+        learned.expires = last_use + max(REMEMBER, 4 * (self.per or learned.window))
+
+    def _correct_bucket(self, spent: Spent, now: float) -> None:
+        if self.bucket and spent.used != spent.reserved:
+            self.bucket.correct(spent.used - spent.reserved, now, keep_credit=self.per is None)
+
+    def _set_remaining(self, learned: Learned, remaining: float, *, stated: bool) -> None:
+        learned.remaining, learned.stated = remaining, stated
+        learned.cap = remaining + self._under_cap() - self.pinned
+
+    def _restrict(self, learned: Learned, update: Restrict, now: float) -> None:
+        learned.allowed, learned.window, learned.pace, learned.in_flight, learned.lesson = update
+        if min(learned.pace, learned.in_flight) < inf and not learned.stated:
+            learned.remaining = inf  # these take the place of doubling
+        if self.per is None:
+            self._set_remaining(learned, learned.remaining, stated=learned.stated)
+        if learned.pace == inf:
+            self.bucket = None
+        else:
+            self.bucket = self.bucket or Bucket(since=now)
+            self.bucket.rate = learned.pace
 
     def forget_if_old(self, now: float) -> None:
         if self.learned and self.learned.expires <= now:
-            self.learned = None
+            self.learned = self.bucket = None
+
+    def needed_until(self) -> float:
+        """Until when it holds anything worth keeping, apart from its entries."""
+        learned = self.learned.expires if self.learned else 0
+        return max(self.peak_until, learned, self.bucket.empty_at() if self.bucket else 0)
 
     def limit_for(self, quota: Quota) -> float:
         announced = self.learned.announced if self.learned else 0
         return effective_limit(quota.limit, quota.assumed, announced)
 
-    def share(self, now: float) -> float:
-        """Slow to pass the level that drew a 429, then quick in case the other spender left."""
-        learned = self.learned
-        if learned is None or learned.share == 1 or self.per is None:
-            return 1
-        return min(1, learned.share + REGROWTH * ((now - learned.shrunk_at) / self.per) ** 3)
-
     def state(self, id: MeterId, now: float) -> MeterState:
-        learned = self.learned or Learned()
-        return MeterState(
-            id,
-            self.used,
-            min(self.open, self.used),
-            announced=learned.announced,
-            share=self.share(now),
-            cap=learned.cap,
-            paused=max(0, learned.paused_until - now),
-        )
+        learned = replace(self.learned) if self.learned else Learned()
+        used = self.bucket.level_at(now) if self.bucket and id.kind == "bucket" else self.used
+        paused = max(0, learned.paused_until - now)
+        open = min(self.open, used)
+        return MeterState(id, used, self.pinned, open, paused=paused, now=now, learned=learned)
+
+
+def seen(server: Meter, server_tokens: Meter | None) -> Seen:
+    def total(meter: Meter | None) -> float:
+        return meter.pinned + (meter.learned.total if meter.learned else 0) if meter else 0
+
+    has_lesson = bool(server.learned and server.learned.lesson)
+    return Seen(server.pinned, total(server), total(server_tokens), has_lesson)
 
 
 def effective_limit(limit: float, assumed: bool, announced: float) -> float:

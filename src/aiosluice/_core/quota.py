@@ -14,9 +14,14 @@ class MeterId(NamedTuple):
     """Tells one meter from another, the same way in every process."""
 
     budget: str
-    unit: str | None  # None for the server meter, which no limit declares
-    per: float | None  # the window in seconds; None for slots
+    unit: str
+    per: float | None  # the period in seconds; None for slots and server meters
     scope: tuple[tuple[str, str | None], ...]  # each field that is counted apart, and its value
+    kind: Literal[
+        "count",  # a window or slots: it keeps an entry for each call
+        "bucket",  # a `Rate` with `burst`: it keeps only a level
+        "server",  # declared by nobody: it holds what a server has said or shown
+    ] = "count"
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +40,7 @@ class Quota:
     grain: float = 0  # entries this close in time may share an expiry, as the margin covers it
     headroom: float = 0  # the share of the limit that background calls leave free
     ordinary: float = 0  # up to this amount, a grant changes nothing on the meter but its sums
+    burst: float = 0  # of a bucket
     probe: bool = False  # the server's limit is unknown, so the first call must go alone
     refundable: bool = False  # settling may lower the amount
     key: Hashable = field(init=False)  # calls wait behind each other only if this is the same
@@ -46,18 +52,56 @@ class Quota:
 class Quotas:
     """All the quotas of one limiter in one scope."""
 
-    __slots__ = ("all", "budget", "closing", "declared", "keys", "scope", "server", "windows")
+    __slots__ = (
+        "all",
+        "buckets",
+        "budget",
+        "closing",
+        "declared",
+        "keys",
+        "route",
+        "scope",
+        "server",
+        "server_tokens",
+        "windows",
+        "with_entries",
+    )
 
-    def __init__(self, scope: Scope, declared: Sequence[Quota], server: Quota | None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        declared: Sequence[Quota],
+        server: Quota | None = None,
+        server_tokens: Quota | None = None,
+        route: Quota | None = None,
+    ) -> None:
         self.scope = scope
         self.declared = tuple(declared)  # those of the user's limits
-        self.server = server  # the one through which a server's pauses and headers act
-        self.all = (*declared, server) if server else self.declared
+        # HTTP calls also need server meters, through which the server's feedback acts.
+        self.server = server  # counts requests
+        self.server_tokens = server_tokens  # counts tokens, if no window is declared for them
+        self.route = route  # counts the requests of one of the server's named buckets
+        counts = [quota for quota in declared if not quota.burst]
+        self.buckets = tuple(quota for quota in declared if quota.burst)
+        self.windows = tuple(quota for quota in counts if quota.per is not None)
+        self.with_entries = (*counts, *filter(None, (server, server_tokens, route)))
+        self.all = self.with_entries + self.buckets
+        for position, quota in enumerate(self.all):
+            quota.position = position
         self.keys = tuple(quota.key for quota in self.all)
         self.budget = self.all[0].id.budget
-        self.windows = tuple(quota for quota in declared if quota.per is not None)
         # The end of a call frees its slots, and makes its refundable amounts final.
-        self.closing = tuple(quota for quota in declared if quota.per is None or quota.refundable)
+        closing = (quota for quota in counts if quota.per is None or quota.refundable)
+        self.closing = (*closing, *filter(None, [server_tokens]))
+
+
+class Seen(NamedTuple):
+    """The server meters just before a grant, over all processes."""
+
+    in_flight: float = 0
+    requests: float = 0  # all so far, except those that were refused
+    tokens: float = 0
+    has_lesson: bool = False
 
 
 class Reservation:
@@ -71,12 +115,14 @@ class Reservation:
         "mark",
         "quotas",
         "reserved",
+        "seen",
         "starving",
     )
 
     # The store sets this with the grant. It orders the grant among the server's replies, and is 0
     # if none of the meters is waiting for a reply.
     mark: float
+    seen: Seen  # set only with a mark
 
     def __init__(self, quotas: Quotas, amounts: Sequence[float], headroom: float | None) -> None:
         self.quotas = quotas
@@ -87,11 +133,18 @@ class Reservation:
         self.excess: Reservation | None = None  # what it used above `counted`
         self.entries: Any = None  # the store's handle for what it wrote
 
+    def so_far(self) -> Sequence[float]:
+        """What it has been charged, excess included."""
+        if self.excess is None:
+            return self.counted
+        return [a + b for a, b in zip(self.counted, self.excess.counted, strict=True)]
+
     def oversized(self) -> Denied | None:
         """A denial that no feedback from the server could change, if there is one."""
         for quota in self.quotas.declared:
-            if self.reserved[quota.unit] > quota.limit and not quota.assumed:
-                return Denied(quota, "never", quota.limit, inf, inf)
+            most = quota.burst or (inf if quota.assumed else quota.limit)
+            if self.reserved[quota.unit] > most:
+                return Denied(quota, "never", most, inf, inf)
         return None
 
     def wanted(self) -> tuple[Quota, ...]:
@@ -104,7 +157,8 @@ class Reservation:
 
 Cause = Literal[
     "count",  # our own count is at the limit
-    "server",  # the server said to wait, or has left us less than the limit
+    "server",  # the server said to wait, or said that nothing remains
+    "learned",  # we keep under what the server has been seen to refuse
     "never",  # the amount is over the whole limit
 ]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from asyncio import get_running_loop
 from collections.abc import Sequence
 
-from .._core.feedback import Feedback
 from .._limiter import Grant
 from ..providers._usage import UsageReader
 from .origin import Origin
@@ -44,7 +43,7 @@ class Attempt:
 
     def written(self) -> None:
         """The request's last byte has left. A generation's reply comes too late to wait for."""
-        if self._pricing.generates and not (self._origin.windows_start_late or self.ended):
+        if self._pricing.generates and not self.ended:
             self.grant.sent()
 
     def still_arriving(self) -> None:
@@ -77,15 +76,12 @@ class Attempt:
             if charged is not None:
                 grant.settle(charged)
         finally:
-            grant.close(start_windows=not origin.windows_start_late)
+            grant.close()
         if origin.limiter.has_hook:
             amounts = grant.reserved if charged is None else charged
             origin.limiter.emit("settled", self._pricing.model, amounts)
 
     # What the call calls.
-
-    def replied(self, feedback: Feedback) -> None:
-        self.grant.replied(feedback, start_windows=not self._origin.windows_start_late)
 
     def cancel(self) -> None:
         """Nothing was sent."""

@@ -5,15 +5,18 @@ from __future__ import annotations
 import json
 import random
 import time
+from collections.abc import Sequence
+from math import inf
 from typing import Generic, TypeVar
 
 from .._core.errors import NeverFits, SluiceError
 from .._core.feedback import Feedback, Reading
 from .._core.limits import Scope
+from .._core.quota import Quota
 from .._core.runtime import clock
-from .._limiter import LONGEST_PAUSE, next_rank
+from .._limiter import LONGEST_PAUSE, Grant, next_rank
 from ..providers import Reply, Request
-from ..providers._base import may_have_run
+from ..providers._base import may_have_taken_effect
 from ..providers._headers import Headers
 from ..providers._usage import UsageReader
 from .attempt import Attempt
@@ -21,12 +24,14 @@ from .failure import Failure, json_object
 from .options import CallOptions
 from .origin import Origin, closed
 from .pricing import Pricing
+from .resets import ResetClock
 from .retry import Decision, decide
 from .sender import IDEMPOTENT, Sender
-from .shrinking import shrink
 
 R = TypeVar("R")
 
+MOST_EXCUSED = 5
+_TEACHING = (403, 429, 503)
 _ACCEPTED = Feedback("accepted")
 
 
@@ -39,17 +44,20 @@ class Call(Generic[R]):
         headers: Headers,
         key: str | None,
         options: CallOptions,
+        *,
+        redirected: bool = False,
     ) -> None:
         self._origin, self._sender, self.options = origin, sender, options
         self.request, self._headers = request, headers
         self.pricing = Pricing(origin, request, options.model, options.tokens, options.cost)
         self.scope = Scope(key, self.pricing.model, options.account)
         self.max_wait = options.max_wait  # what is left of it
-        self.sent = False  # some attempt has left
+        self._sent = redirected  # some attempt has left
         self._took_effect = False  # some attempt may have
         self._rank, self._closings = next_rank(), origin.closings
         self._attempts = 0  # that have ended in a failure
         self._failures = 0  # those of them that count against `Retry.attempts`
+        self._first_refused = self._last_failed = inf
 
     async def run(self) -> R:
         try:
@@ -63,7 +71,7 @@ class Call(Generic[R]):
                 if response is not None:
                     return response
         except SluiceError as error:
-            error.sent = self.sent
+            error.sent = self._sent
             self._origin.limiter.emit("gave_up", self.pricing.model, error=type(error).__name__)
             raise
         finally:
@@ -73,13 +81,16 @@ class Call(Generic[R]):
         limiter, pricing, options = self._origin.limiter, self.pricing, self.options
         headroom = (options.headroom or limiter.headroom) if options.background else None
         while True:
-            demand = limiter.demand(self.scope, pricing.amounts(), pricing.offer, headroom)
+            scope = self._routed_scope() if self._origin.history.routes else self.scope
+            demand = limiter.demand(scope, pricing.amounts(), pricing.offer, headroom)
             pricing.check()
             if pricing.unbounded:
                 pricing.warn_if_unbounded()
             began = clock() if self.max_wait or limiter.has_hook else 0
             try:
-                grant = await limiter.acquire([demand], self._rank, self.max_wait, retry=self.sent)
+                grant = await limiter.acquire(
+                    [demand], self._rank, self.max_wait, retry=self._attempts > 0 or self._sent
+                )
             except NeverFits as error:
                 if pricing.narrow(error):
                     continue
@@ -87,9 +98,15 @@ class Call(Generic[R]):
             finally:
                 if self.max_wait:
                     self._spend(clock() - began)
+            if self._origin.history.routes and self._routed_scope() != scope:
+                grant.cancel()  # while it waited, a reply told which bucket its route is in
+                continue
             if limiter.has_hook:
                 limiter.emit("admitted", pricing.model, grant.reserved, seconds=clock() - began)
             return Attempt(self._origin, pricing, grant)
+
+    def _routed_scope(self) -> Scope:
+        return self.scope._replace(bucket=self._origin.history.routes.bucket_of(self.request))
 
     async def _try(self, attempt: Attempt) -> R | None:
         """The response for the caller, or None if the call must go round again."""
@@ -100,10 +117,11 @@ class Call(Generic[R]):
             if await self._send_failed(attempt, error):
                 return None
             raise
-        self.sent = True
+        self._sent = True
         try:
             status, headers = sender.head(response)
-            readings = self._readings(headers)
+            if readings := self._origin.provider.readings(headers, time.time()):
+                readings = self._completed(readings, attempt.grant, status)
             failure = (
                 await self._judge(response, status, headers, readings) if status >= 400 else None
             )
@@ -111,6 +129,11 @@ class Call(Generic[R]):
                 if await self._failed(attempt, failure, response):
                     return None
             else:
+                grant = attempt.grant
+                if grant.is_marked and status < 500:
+                    learner = self._origin.limiter.learner(grant)
+                    if learner.note_accepted(grant):
+                        await learner.conclude(grant)
                 self._answered(attempt, status, readings)
                 if self.pricing.fit and status < 300 and await self._was_cut(attempt, response):
                     return None
@@ -135,10 +158,25 @@ class Call(Generic[R]):
             raise
         return body
 
-    def _readings(self, headers: Headers) -> list[Reading]:
-        provider = self._origin.provider
-        readings = provider.readings(headers, time.time())
-        return readings and [r._replace(window=r.window or provider.window) for r in readings]
+    def _completed(self, readings: list[Reading], grant: Grant, status: int) -> list[Reading]:
+        """The readings, with what the provider and earlier replies tell of their periods."""
+        history, usual, completed = self._origin.history, self._origin.provider.window, []
+        for reading in readings:
+            if usual and not reading.window and (reading.reset or 0) <= 1.1 * usual + 2:
+                reading = reading._replace(window=usual)
+            if reading.unit == "requests" and reading.limit and not reading.refills:
+                name = grant.server_id, reading.bucket
+                resets = history.resets.get(name) or history.resets.add(name, ResetClock())
+                reading = resets.refine(reading, clock(), refused=status in (403, 429))
+            completed.append(reading)
+        return completed
+
+    def _route(self, readings: Sequence[Reading]) -> Quota | None:
+        """The meter of the bucket that a reply names."""
+        if not (readings and readings[0].bucket):
+            return None
+        self._origin.history.routes.note(self.request, readings[0].bucket)
+        return self._origin.limiter.quotas(self._routed_scope()).route
 
     async def _judge(
         self, response: R, status: int, headers: Headers, readings: list[Reading]
@@ -148,15 +186,16 @@ class Call(Generic[R]):
         return None if verdict == "answer" else Failure(verdict, status, headers, body, readings)
 
     def _answered(self, attempt: Attempt, status: int, readings: list[Reading]) -> None:
-        if self.options.on_effect:  # a 307 or a 308 asks for the request to be made elsewhere
-            self._took_effect |= status < 307 or may_have_run(status)
+        if self.options.on_effect:
+            self._took_effect |= may_have_taken_effect(status)
             self._report_effect()
         if streaks := self._origin.history.streaks:
             streaks.note_success(attempt.grant.server_id, attempt.pauses_when_sent)
-        if status < 400:
-            attempt.replied(Feedback("accepted", readings) if readings else _ACCEPTED)
+        if readings or status >= 500:
+            feedback = Feedback("accepted" if status < 500 else "failed", readings)
+            attempt.grant.replied(feedback, self._route(readings))
         else:
-            attempt.replied(Feedback("rejected" if status < 500 else "failed", readings))
+            attempt.grant.replied(_ACCEPTED)
         if status < 300 and self.pricing.metered:
             attempt.reader = UsageReader()
 
@@ -178,7 +217,7 @@ class Call(Generic[R]):
         if kind == "unsendable":
             attempt.cancel()
         elif kind != "unsent":
-            self.sent = self._took_effect = True
+            self._sent = self._took_effect = True
         if kind in ("unsent", "dropped"):
             failure = Failure("unavailable" if kind == "unsent" else "failed", cause=error)
             return await self._failed(attempt, failure, None)
@@ -189,7 +228,22 @@ class Call(Generic[R]):
         """Carry out the retry decision. True to send again; False to hand over what came."""
         origin, limiter, model = self._origin, self._origin.limiter, self.pricing.model
         self._took_effect |= failure.verdict == "failed"
-        decision = self._decide(attempt, failure)
+        failure, learner = (
+            self._as_throttling(attempt.grant, failure),
+            limiter.learner(attempt.grant),
+        )
+        teaches = (
+            failure.verdict in ("throttled", "unavailable")
+            and failure.status in _TEACHING
+            and not failure.is_explained
+        )
+        if teaches:
+            learner.note_refused(attempt.grant, failure.asked_wait(), failure.status == 503)
+        decision = self._decide(
+            attempt,
+            failure,
+            learner.next_probe() if teaches and failure.verdict == "throttled" else None,
+        )
         if failure.verdict in ("throttled", "crowded"):
             limiter.emit("throttled", model, seconds=decision.wait, status=failure.status)
         if decision.action != "retry":
@@ -200,14 +254,12 @@ class Call(Generic[R]):
             self._sender.discard(response)
         reserved, never_left = attempt.grant.reserved, failure.status is None and attempt.sends <= 1
         if failure.is_refusal:
-            attempt.finish(charged=(charged := self.pricing.refused(reserved)))
-            if failure.verdict == "throttled" and origin.provider.shrinks:
-                await shrink(
-                    attempt.grant, charged, origin.history.streaks[attempt.grant.server_id]
-                )
+            attempt.finish(charged=self.pricing.refused(reserved))
         else:
             free = failure.verdict == "unavailable" and never_left
             attempt.finish(charged=[0] * len(reserved) if free else None)
+        if teaches:
+            await learner.refused(attempt.grant)
         if decision.action == "raise" or not self._may_retry():
             replayable = self._sender.replayable
             error = await failure.error(origin, attempt.grant, self._attempts, replayable)
@@ -221,12 +273,37 @@ class Call(Generic[R]):
             self._rank = next_rank()
         return True
 
-    def _decide(self, attempt: Attempt, failure: Failure) -> Decision:
+    def _as_throttling(self, grant: Grant, failure: Failure) -> Failure:
+        """A 503 is taken for throttling while other calls get through, unless it follows one call."""
+        if failure.status != 503 or failure.verdict != "unavailable":
+            return failure
+        learner = self._origin.limiter.learner(grant)
+        return (
+            failure._replace(verdict="throttled")
+            if learner.may_be_throttled(self._rank)
+            else failure
+        )
+
+    def _counts(self, grant: Grant, failure: Failure, now: float) -> bool:
+        """Whether a failed attempt uses up one of the call's."""
+        origin, previous, self._last_failed = self._origin, self._last_failed, now
+        if failure.verdict != "throttled":
+            return failure.verdict != "crowded"
+        self._first_refused = min(self._first_refused, now)
+        if origin.count_was_lost():
+            return False
+        if self._attempts == 1 or self._attempts > MOST_EXCUSED * origin.retry.attempts:
+            return True
+        if origin.limiter.learner(grant).accepted_since(previous):
+            return False
+        blind = origin.retry.probe and failure.asked_wait() is None
+        return not (blind and now - self._first_refused < origin.longest_window)
+
+    def _decide(self, attempt: Attempt, failure: Failure, probe_in: float | None) -> Decision:
         """Count the failure, decide, and tell the limiter of any pause."""
         origin, grant, now = self._origin, attempt.grant, clock()
-        excused = failure.verdict == "throttled" and origin.count_was_lost()
         self._attempts += 1
-        self._failures += not (excused or failure.verdict == "crowded")
+        self._failures += self._counts(grant, failure, now)
         streak = origin.history.streaks.current(grant.server_id, now)
         so_far, asked = (
             streak.note_failure(self._rank, attempt.pauses_when_sent, now),
@@ -234,22 +311,33 @@ class Call(Generic[R]):
         )
         decision = decide(
             failure.verdict,
+            attempts=self._attempts,
             failures=self._failures,
             safe=self._is_safe_to_repeat(),
             can_retry=self._sender.replayable and self._may_retry(),
             asked=asked,
+            probe_in=probe_in,
             streak=so_far,
             retry=origin.retry,
             chance=random.random(),
         )
-        attempt.replied(
-            Feedback(
-                "failed" if failure.status else "silent",
-                failure.readings,
-                pause=decision.wait if decision.pause == "all" else None,
-                slots_pause=decision.wait if decision.pause == "slots" else None,
-            )
+        route = self._route(failure.readings)
+        feedback = Feedback(
+            "refused" if failure.is_refusal else "failed" if failure.status else "silent",
+            failure.readings,
         )
+        if decision.pause != "call":
+            feedback = feedback._replace(
+                pause=decision.wait,
+                pause_of="slots"
+                if decision.pause == "slots"
+                else "route"
+                if route and failure.is_explained
+                else "all",
+                resume_at_once=origin.limiter.learner(grant).knows_limit(grant)
+                and failure.verdict == "throttled",
+            )
+        grant.replied(feedback, route)
         if decision.pause == "all":
             streak.note_pause(so_far.pauses, asked, decision.wait)
             if now - streak.began > LONGEST_PAUSE:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
-from .._core.events import Hook
-from .._limiter import Pace
+from .._limiter import LimiterOptions, flush
 from ..providers import Provider, Retry
 from ..stores import MemoryStore, StoreLike, open_store
 from .origin import Origin
@@ -17,14 +16,9 @@ class Client:
     def __init__(
         self,
         provider: Provider,
-        *,
         store: StoreLike | None,
         retry: Retry | None,
-        headroom: float,
-        margin: float | None,
-        pace: Pace | None,
-        max_queue: int | None,
-        on_event: Hook | None,
+        options: LimiterOptions,
     ) -> None:
         if not isinstance(provider, Provider):
             raise TypeError(
@@ -34,30 +28,26 @@ class Client:
             raise TypeError(f"retry must be a Retry, such as Retry(attempts=3): {retry!r}")
         self.provider, self._retry = provider, retry or provider.retry
         self._store = _process_store if store is None else open_store(store)
-        self._pace = pace
-        self._options: dict[str, Any] = {
-            "headroom": headroom,
-            "margin": margin,
-            "max_queue": max_queue,
-            "on_event": on_event,
-        }
+        self._options = options
         self.origins: dict[str, Origin] = {}
         self._foreign: dict[str, Origin] = {}
 
     def origin(self, origin: str) -> Origin:
         """One that is the provider's own."""
         if origin not in self.origins:
-            self.origins[origin] = self._make(self.provider, origin, self._pace)
+            self.origins[origin] = Origin(
+                self.provider, origin, self._store, self._retry, self._options
+            )
         return self.origins[origin]
 
     def foreign(self, origin: str) -> Origin:
         """One that the provider only points to, such as a signed URL's. It sets its own limits."""
         if origin not in self._foreign:
-            self._foreign[origin] = self._make(Provider(self.provider.name), origin, None)
+            provider, options = Provider(self.provider.name), replace(self._options, pace=None)
+            self._foreign[origin] = Origin(
+                provider, origin, self._store, self._retry, options, probe=False
+            )
         return self._foreign[origin]
-
-    def _make(self, provider: Provider, origin: str, pace: Pace | None) -> Origin:
-        return Origin(provider, origin, self._store, self._retry, pace=pace, **self._options)
 
     def close(self) -> None:
         """End the calls under way. Later ones are served as usual."""
@@ -65,5 +55,4 @@ class Client:
             origin.close()
 
     async def flush(self) -> None:
-        for origin in list(self.origins.values())[:1]:  # they share the store
-            await origin.limiter.aclose()
+        await flush(self._store)

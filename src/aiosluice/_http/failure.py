@@ -43,6 +43,11 @@ class Failure(NamedTuple):
         """The server turned the request down for a limit of its own, and did no work."""
         return self.verdict in ("throttled", "crowded", "spent", "oversized")
 
+    @property
+    def is_explained(self) -> bool:
+        """The headers say that a limit is spent, so there is nothing to guess."""
+        return any(reading.remaining < 1 for reading in self.readings)
+
     def asked_wait(self) -> float | None:
         wait = retry_after(self.headers, time.time())
         if wait is None and self.verdict == "throttled":
@@ -89,5 +94,5 @@ async def _our_count(origin: Origin, grant: Grant) -> dict[str, float]:
     quotas = grant.quotas.declared
     with suppress(StoreUnavailable):
         pairs = zip(quotas, await origin.limiter.read(quotas), strict=True)
-        return {describe(q.limit, q.id.unit or "", q.per): state.used for q, state in pairs}
+        return {describe(q.limit, q.id.unit, q.per): state.used for q, state in pairs}
     return {}

@@ -6,17 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from math import inf
 from time import monotonic
-from typing import Any
 
 from yarl import URL
 
+from .._core.quota import MeterId
 from .._core.recent import Recent
 from .._core.runtime import log
-from .._limiter import ServerLimiter, Status
+from .._limiter import LONGEST_PAUSE, LimiterOptions, Server, ServerLimiter, Status
 from ..providers import Provider, Retry
 from ..providers._fitting import Fit
 from ..providers._prompts import Calibration
 from ..stores import Store
+from .resets import ResetClock
+from .routes import Routes
 from .streaks import FailureStreaks
 
 
@@ -31,6 +33,8 @@ class History:
         self.calibrations: Recent[tuple[str | None, int], Calibration] = Recent()
         self.fits: Recent[str | None, Fit] = Recent()
         self.streaks = FailureStreaks()
+        self.routes = Routes()
+        self.resets: Recent[tuple[MeterId, str | None], ResetClock] = Recent()
         self.repeats = self.repeated_tokens = 0
         self._warnings: set[str] = set()
 
@@ -41,23 +45,31 @@ class History:
 
 
 class Origin:
-    """A call may go on only while `closings` is what it was when the call began."""
-
     def __init__(
-        self, provider: Provider, origin: str, store: Store, retry: Retry, **options: Any
+        self,
+        provider: Provider,
+        origin: str,
+        store: Store,
+        retry: Retry,
+        options: LimiterOptions,
+        *,
+        probe: bool = True,
     ) -> None:
-        name = f"{provider.name} at {origin}"
+        name, rules = f"{provider.name} at {origin}", provider.tokens
         self.provider, self.store, self.retry = provider, store, retry
-        self.limiter = ServerLimiter(
-            provider.limits, store, name, server_scope=provider.scope, **options
-        )
+        late_windows = bool(rules and rules.restamp)
+        server = Server(provider.scope, probe, bool(rules), late_windows, provider.shrinks)
+        self.limiter = ServerLimiter(provider.limits, store, name, server, options)
         self.history = store.in_process((History, name), History)
-        units, rules = self.limiter.units, provider.tokens
+        units = self.limiter.units
         self.default_amounts = units.overlay(units.defaults, rules.reserve(0, 0) if rules else {})
-        token_limits = [limit.limit for limit in provider.limits if limit.unit == "tokens"]
+        token_limits = [
+            limit.burst or limit.limit for limit in provider.limits if limit.unit == "tokens"
+        ]
         self.most_tokens = min(token_limits, default=inf)
-        self.windows_start_late = bool(rules and rules.restamp)
-        self.closings = 0
+        windows = [limit.per for limit in provider.limits if limit.per]
+        self.longest_window = min(max([60, *windows]), LONGEST_PAUSE)  # that a call outlasts
+        self.closings = 0  # a call may go on only while this is what it was when the call began
         self.downloads: set[Callable[[], None]] = set()  # each ends a reply that is still arriving
 
     async def status(self) -> Status:

@@ -37,10 +37,12 @@ class Decision(NamedTuple):
 def decide(
     verdict: Verdict,
     *,
+    attempts: int,
     failures: int,
     safe: bool,
     can_retry: bool,
     asked: float | None,
+    probe_in: float | None = None,
     streak: Streak,
     retry: Retry,
     chance: float,
@@ -48,10 +50,12 @@ def decide(
     """A pause is imposed on the other calls even when this one is not retried.
 
     Args:
-        failures: How many of its attempts the call has used.
+        attempts: How many times the call has failed.
+        failures: How many of those count against `retry.attempts`.
         safe: It does no harm to send the request again after it may have taken effect.
         can_retry: The body can be sent again, and the caller still wants it to be.
         asked: The wait that the server asked for.
+        probe_in: When the evidence suggests that the limit will have room, if there is any.
         chance: From 0 to 1, for jitter.
     """
     if verdict in ("spent", "oversized"):
@@ -71,9 +75,10 @@ def decide(
         pauses = min(pauses, max(1, retry.attempts - 1))
     if asked is None:
         wait = retry.delay(pauses, chance)
-    elif pauses == 1:
-        wait = asked
-    else:  # the last wait proved too short
+        if retry.probe and probe_in is not None:
+            wait = min(probe_in, max(retry.longest, retry.backoff))
+    else:  # from the second pause on, the last wait has proved too short
         longer = asked + min(asked, streak.asked) * (pauses - 1)
-        wait = max(asked, min(longer, LONGEST_PAUSE), retry.delay(pauses - 1, chance))
-    return Decision(action, wait, "all", loses_place=failures >= max(2, retry.attempts - 2))
+        earlier = max(pauses, failures) - 1
+        wait = max(asked, min(longer, LONGEST_PAUSE), earlier and retry.delay(earlier, chance))
+    return Decision(action, wait, "all", loses_place=attempts >= max(2, retry.attempts - 2))

@@ -19,7 +19,6 @@ class FailureStreak:
     pauses: int = 0  # attempts that were in flight together and failed cause one pause
     asked_before: float = 0  # the wait that the server asked for at the pause before the last
     asked: float = 0
-    least_share: float = 0  # the lowest that this pause's failures may shrink us to
 
     def note_failure(self, rank: int, pauses_when_sent: int, now: float) -> Streak:
         """Gives the streak as the retry decision needs it."""
@@ -32,7 +31,7 @@ class FailureStreak:
 
     def note_pause(self, pauses: int, asked: float | None, wait: float) -> None:
         if pauses > self.pauses:
-            self.pauses, self.least_share = pauses, 0
+            self.pauses = pauses
             self.asked_before, self.asked = self.asked, asked or 0
         self.expires += wait
 

@@ -75,7 +75,9 @@ class JobSlots:
         if not slots:
             raise ValueError(f"{origin.provider.name} has no job limit: add Slots(n, unit='jobs')")
         self._slots = slots[0]
-        self._rates = [quota for quota in quotas.windows if quota.id.unit == "requests"]
+        self._rates = [
+            quota for quota in quotas.declared if quota.per and quota.id.unit == "requests"
+        ]
         # Where accounts count their jobs together, an entry's id must tell them apart.
         shared = owner.account is not None and "account" not in dict(self._slots.id.scope)
         self._qualifier = f"@{json.dumps(owner.account)}" if shared else ""
@@ -129,7 +131,7 @@ class JobSlots:
     def _take_in(self, states: list[MeterState]) -> None:
         slots, *rates = states
         self._notes = slots.notes
-        self.full = slots.used + 1 > min(self._slots.limit, slots.cap)
+        self.full = slots.used + 1 > min(self._slots.limit, slots.learned.cap)
         self.poll_budget = self._poll_budget(rates)
 
     def _poll_budget(self, states: list[MeterState]) -> PollBudget:
@@ -138,7 +140,7 @@ class JobSlots:
         sends, now = self._history.sends, clock()
         for quota, state in zip(self._rates, states, strict=True):
             assert quota.per
-            limit = effective_limit(quota.limit, quota.assumed, state.announced)
+            limit = effective_limit(quota.limit, quota.assumed, state.learned.announced)
             others = max(0, state.used - (len(sends) - bisect(sends, now - quota.per - 1)))
             left = max(limit - 1.2 * others, 0.2 * limit)
             # A burst must be made up for while it is in the window, or all polls stall later.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 from .._core.errors import SluiceError
@@ -21,29 +23,55 @@ from .units import Units
 from .waiter import QueueLimit, TurnedAway
 
 
+@dataclass(frozen=True)
+class LimiterOptions:
+    """Those that limiters, sessions and transports all take. `Limiter` describes them."""
+
+    headroom: float = 0.2
+    margin: float | None = None
+    pace: Pace | None = None
+    max_queue: int | None = None
+    on_event: Hook | None = None
+
+    def __post_init__(self) -> None:
+        check_number("headroom", self.headroom)
+        if self.headroom >= 1:
+            raise ValueError(f"headroom is a share of each limit, so below 1: {self.headroom}")
+        for option, value in (("margin", self.margin), ("max_queue", self.max_queue)):
+            if value is not None:
+                check_number(option, value)
+        if self.on_event is not None and not callable(self.on_event):
+            raise TypeError("on_event must be a function that takes an Event")
+
+
 class BaseLimiter:
     def __init__(
         self,
         limits: Sequence[Limit],
         store: Store,
         name: str,
-        *,
-        headroom: float,
-        margin: float | None,
-        pace: Pace | None,
-        max_queue: int | None,
-        on_event: Hook | None,
+        options: LimiterOptions,
         server_scope: tuple[str, ...] | None = None,
+        server_units: Sequence[str] = (),
+        probe: bool = False,
     ) -> None:
-        _check_options(limits, headroom, margin, max_queue, on_event)
+        for limit in limits:
+            if not isinstance(limit, Rate | Slots):
+                raise TypeError(f"limits must be Rate or Slots, not {type(limit).__name__}")
+        headroom, margin, pace, max_queue = (
+            options.headroom,
+            options.margin,
+            options.pace,
+            options.max_queue,
+        )
         self._name, self._store, self._limits = name, store, _lowest(limits)
-        self._headroom, self._max_queue, self._hook = headroom, max_queue, on_event
+        self._headroom, self._max_queue, self._hook = headroom, max_queue, options.on_event
         self._local = () if pace is None else (pacer(pace, name),)
         self._server_scope = server_scope
         self._queue_limit = None if max_queue is None else QueueLimit(name, max_queue)
-        self._units = Units(name, limits, () if server_scope is None else ("requests",))
+        self._units = Units(name, limits, server_units)
         self._quotas = QuotaCache(
-            store, name, self._limits, self._units.places, headroom, margin, server_scope
+            store, name, self._limits, self._units.places, headroom, margin, server_scope, probe
         )
         self._take = store.take if isinstance(store, MemoryStore) else None  # answers at once
         self._memory_scheduler = memory_scheduler(store) if isinstance(store, MemoryStore) else None
@@ -85,30 +113,13 @@ class BaseLimiter:
                 log.exception("The on_event hook failed; the call goes on")
 
 
-def _check_options(
-    limits: Sequence[Limit],
-    headroom: float,
-    margin: float | None,
-    max_queue: int | None,
-    on_event: Hook | None,
-) -> None:
-    for limit in limits:
-        if not isinstance(limit, Rate | Slots):
-            raise TypeError(f"limits must be Rate or Slots, not {type(limit).__name__}")
-    check_number("headroom", headroom)
-    if headroom >= 1:
-        raise ValueError(f"headroom is a share of each limit, so below 1: {headroom}")
-    for option, value in (("margin", margin), ("max_queue", max_queue)):
-        if value is not None:
-            check_number(option, value)
-    if on_event is not None and not callable(on_event):
-        raise TypeError("on_event must be a function that takes an Event")
-
-
 def _lowest(limits: Sequence[Limit]) -> list[Limit]:
     """Limits that differ only in size share a meter, so only the lowest of them matters."""
     lowest: dict[object, Limit] = {}
     for limit in limits:
-        kind = limit.unit, limit.per, limit.scope
-        lowest[kind] = min(lowest.get(kind, limit), limit, key=lambda limit: limit.limit)
+        kind = limit.unit, limit.per, limit.scope, limit.burst is None
+        lower = min(lowest.get(kind, limit), limit, key=lambda limit: limit.limit)
+        if isinstance(lower, Rate) and limit.burst:
+            lower = replace(lower, burst=min(limit.burst, lowest.get(kind, limit).burst or inf))
+        lowest[kind] = lower
     return list(lowest.values())

@@ -3,128 +3,211 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf
 
-from .._core.feedback import Answered, Feedback, Pause, Remaining, Shrink, Update
-from .._core.meter import MeterState
-from .._core.quota import MeterId, Quota, Quotas, Reservation
+from .._core.feedback import Answered, Feedback, Pause, Reading, Remaining, Spent, Update
+from .._core.quota import MeterId, Quota, Quotas, Reservation, Seen
+from .._core.runtime import clock
+from ..stores._base import Counts
 from .local import LocalLimit
 from .scheduler import Scheduler
 
-UNKNOWN_RESET = 60.0  # assumed where a server says what remains, but not until when
-_MORE_CALLS = {"accepted": inf, "rejected": 1, "failed": 0, "silent": 0}
+UNKNOWN_RESET = 60.0  # assumed if a server says what remains, and nobody says until when
+LONGEST_WAY = 1.0  # seconds that a request is assumed to take to the server, at most
 
 
 class Grant:
     """It may be `sent`, `replied` to and settled, in that order. It ends by `close` or `cancel`.
 
-    Its windows begin when the server has surely seen the request. It holds a place on the server
-    meter until the reply's headers come, and its slots until it is closed.
+    Its windows begin when the server has surely seen the request, or with `late_windows` when it is
+    closed. It counts as in flight until the reply's headers come, and holds its slots until closed.
     """
 
-    __slots__ = ("_local", "_replied", "_reservation", "_scheduler", "_server", "_started")
+    __slots__ = (
+        "_accepted",
+        "_late_windows",
+        "_local",
+        "_replied",
+        "_reservation",
+        "_scheduler",
+        "_server",
+        "_started",
+        "quotas",
+        "sent_at",
+    )
 
     def __init__(
-        self, scheduler: Scheduler, reservation: Reservation, local: Sequence[LocalLimit]
+        self,
+        scheduler: Scheduler,
+        reservation: Reservation,
+        local: Sequence[LocalLimit],
+        late_windows: bool,
+        now: float,
     ) -> None:
-        assert reservation.quotas.server
+        self.quotas: Quotas = reservation.quotas
+        assert self.quotas.server
+        self.sent_at = now
         self._scheduler, self._reservation, self._local = scheduler, reservation, local
-        self._server = reservation.quotas.server
-        self._started = self._replied = False
+        self._server, self._late_windows = self.quotas.server, late_windows
+        self._started = self._replied = self._accepted = False
 
     @property
     def reserved(self) -> Sequence[float]:
         return self._reservation.reserved
 
     @property
-    def quotas(self) -> Quotas:
-        return self._reservation.quotas
-
-    @property
     def server_id(self) -> MeterId:
-        """The same for all calls that the server's pauses hold back together."""
+        """The same for all calls that the server limits together."""
         return self._server.id
 
     def sent(self) -> None:
         """The request has left, so its windows begin a margin from now."""
-        self._start(margin=True)
+        if not self._late_windows:
+            self._start(add_margin=True)
 
     def sent_again(self) -> None:
         """The HTTP library repeated the request by itself."""
-        self._scheduler.counts.charge(self.quotas, self.reserved)
+        self.counts.charge(self.quotas, self.reserved)
+        for quota in self.quotas.buckets:
+            self.counts.update(quota, Spent(0, self.reserved[quota.unit]))
 
-    def replied(self, feedback: Feedback, *, start_windows: bool) -> None:
-        """The reply's headers came, or never will. Nobody is woken until all of it is applied."""
-        counts, updates = self._scheduler.counts, self._updates(feedback)
-        if start_windows:
-            self._start(margin=feedback.result == "silent")
-        for quota, update in updates:
+    def replied(self, feedback: Feedback, route: Quota | None = None) -> None:
+        """The reply's headers came, or never will. Nobody is woken until all of it is applied.
+
+        `route` is the meter of the named bucket that the reply is about, if it names one.
+        """
+        counts, reservation = self._scheduler.counts, self._reservation
+        self._replied, self._accepted = True, feedback.result == "accepted"
+        if not (self._started or self._late_windows):
+            self._start(add_margin=feedback.result == "silent")
+        changed = reservation.mark or feedback.readings or feedback.pause is not None
+        for quota, update in self._updates(feedback, route) if changed else ():
             counts.update(quota, update)
-        if not self._replied:
-            self._replied = True
-            counts.release(self._reservation, (self._server,))
-        self._wake(self.quotas.all if updates else (self._server,))
+        in_flight = (self._server, self.quotas.route) if self.quotas.route else (self._server,)
+        counts.release(reservation, in_flight)
+        if self._scheduler.waiters:
+            self._scheduler.wake(
+                self.quotas.all + (route or self._server,) if changed else in_flight
+            )
 
     def settle(self, used: Sequence[float]) -> None:
         self._scheduler.counts.settle(self._reservation, used)
-        self._wake(self._reservation.quotas.windows)
+        if self._scheduler.waiters:
+            self._scheduler.wake(self.quotas.declared)
 
-    def close(self, *, start_windows: bool) -> None:
-        """`start_windows` is as for `replied`, in case no reply came."""
+    def close(self) -> None:
+        counts, reservation = self._scheduler.counts, self._reservation
         if not self._replied:
-            self.replied(Feedback("silent"), start_windows=start_windows)
-        self._start(margin=False)
-        closing = self._reservation.quotas.closing
-        self._scheduler.counts.release(self._reservation, closing)
-        self._end(closing)
+            self.replied(Feedback("silent"))
+        if not self._started:
+            self._start(add_margin=False)
+        if reservation.mark and (tokens := self.quotas.server_tokens):
+            used = reservation.so_far()[tokens.unit] if self._accepted else 0
+            counts.update(tokens, Spent(self.reserved[tokens.unit], used, self.age(clock())))
+        counts.release(reservation, self.quotas.closing)
+        self._end(self.quotas.closing)
 
     def cancel(self) -> None:
         """Nothing was sent: give everything back."""
-        self._scheduler.counts.cancel(self._reservation)
+        self.counts.cancel(self._reservation)
         self._end(self.quotas.all)
 
     def give_up_waiters(self, wait: float) -> None:
         """Turn away the calls behind the server's pause that set no `max_wait`."""
         self._scheduler.give_up(self._server, wait)
 
-    async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
-        return await self._scheduler.counts.read(quotas)
+    # What the learner asks.
 
-    def shrink(self, quota: Quota, share: float) -> None:
-        self._scheduler.counts.update(quota, Shrink(share))
+    @property
+    def counts(self) -> Counts:
+        return self._scheduler.counts
 
-    def _start(self, *, margin: bool) -> None:
+    @property
+    def is_marked(self) -> bool:
+        """Whether the server has said or shown anything, or has yet to say what its limit is."""
+        return bool(self._reservation.mark)
+
+    @property
+    def seen(self) -> Seen:
+        return self._reservation.seen if self._reservation.mark else Seen()
+
+    def age(self, now: float) -> float:
+        """For how long the server has counted the request, if its reply comes now."""
+        elapsed = now - self.sent_at
+        return elapsed - min(elapsed / 2, LONGEST_WAY)
+
+    def reserved_of(self, unit: str) -> float:
+        return self._amount(self.reserved, unit)
+
+    def charged_of(self, unit: str) -> float:
+        return self._amount(self._reservation.counted, unit)
+
+    def wake_waiters(self) -> None:
+        if self._scheduler.waiters:
+            self._scheduler.wake(self.quotas.all)
+
+    def _amount(self, amounts: Sequence[float], unit: str) -> float:
+        return next((amounts[q.unit] for q in self.quotas.all if q.id.unit == unit), 0)
+
+    def _start(self, *, add_margin: bool) -> None:
         if not self._started:
             self._started = True
-            self._scheduler.counts.start(self._reservation, margin)
+            self._scheduler.counts.start(self._reservation, add_margin)
 
     def _end(self, freed: Sequence[Quota]) -> None:
         for limit in self._local:
             limit.release()
-        self._wake(freed)
-
-    def _wake(self, quotas: Sequence[Quota]) -> None:
         if self._scheduler.waiters:
-            self._scheduler.wake(quotas)
+            self._scheduler.wake(freed)
 
-    def _updates(self, feedback: Feedback) -> list[tuple[Quota, Update]]:
-        """A reading goes to the window that it describes, or else to the server meter."""
-        mark, pause = self._reservation.mark, feedback.pause
-        if not (mark or feedback.readings or pause is not None or feedback.slots_pause):
-            return []
-        updates: dict[Quota, Update] = {}
-        for reading in feedback.readings:
-            windows = self.quotas.windows
-            same = (q for q in windows if (q.id.unit, q.per) == (reading.unit, reading.window))
-            if quota := next(same, self._server if reading.unit == "requests" else None):
-                resets = pause, reading.reset, reading.window, UNKNOWN_RESET
-                reset = next(seconds for seconds in resets if seconds is not None)
-                updates[quota] = Remaining(mark, reading.remaining, reset, reading.limit or 0)
-        if pause is not None:
-            return [*updates.items(), (self._server, Pause(pause))]
-        slots = [quota for quota in self._reservation.wanted() if quota.per is None]
-        for quota in slots if mark else ():
-            updates.setdefault(quota, Answered(mark, _MORE_CALLS[feedback.result]))
-        if feedback.slots_pause is None:
-            return list(updates.items())
-        return [*updates.items(), (slots[0], Pause(feedback.slots_pause))]
+    def _updates(self, feedback: Feedback, route: Quota | None) -> list[tuple[Quota, Update]]:
+        mark, wanted = self._reservation.mark, self._reservation.wanted()
+        slots = [quota for quota in wanted if quota.id.kind == "count" and quota.per is None]
+        # Of a submit's slots, the server means those that ordinary requests do not take.
+        job_slots = max(slots, key=lambda quota: quota.id.unit != "requests", default=None)
+        paused = {"slots": job_slots, "route": route, "all": None}[
+            feedback.pause_of
+        ] or self._server
+        said: dict[Quota, Update] = {}
+        for reading in sorted(feedback.readings, key=lambda reading: -reading.remaining):
+            if found := self._remaining(reading, feedback, route):  # the tightest comes last
+                said[found[0]] = found[1]
+        if mark and (feedback.pause is None or paused is not self._server):
+            for quota in filter(None, [*slots, self._server, self.quotas.route]):
+                said.setdefault(quota, Answered(mark, self._accepted))
+        updates = list(said.items())
+        if mark and self._accepted:
+            amount = self.reserved[self._server.unit]
+            updates.append((self._server, Spent(amount, amount, self.age(clock()))))
+        if feedback.pause is not None:
+            updates.append((paused, Pause(feedback.pause, feedback.resume_at_once)))
+        return updates
+
+    def _remaining(
+        self, reading: Reading, feedback: Feedback, route: Quota | None
+    ) -> tuple[Quota, Remaining] | None:
+        """A reading goes to the window that it describes, or else to a server meter."""
+        windows = [quota for quota in self.quotas.windows if quota.id.unit == reading.unit]
+        same = None if route else next((q for q in windows if _describes(reading, q)), None)
+        if reading.unit == "requests":
+            quota: Quota | None = same or route or self._server
+        else:
+            server_tokens = self.quotas.server_tokens if reading.unit == "tokens" else None
+            quota = same or next(iter(windows), server_tokens)
+        if quota is None:
+            return None
+        reset = reading.reset
+        if reset and reading.refills and reading.limit and reading.remaining < reading.limit:
+            # There is room for another such call long before the limit is full again.
+            reset *= min(1, self.reserved[quota.unit] / (reading.limit - reading.remaining))
+        declared = min((quota.per for quota in windows if quota.per), default=UNKNOWN_RESET)
+        resets = feedback.pause, reset, reading.window, declared
+        reset = next(seconds for seconds in resets if seconds is not None)
+        limit = reading.limit if quota is same or quota.per is None else None
+        return quota, Remaining(self._reservation.mark, reading.remaining, reset, limit or 0)
+
+
+def _describes(reading: Reading, quota: Quota) -> bool:
+    """A reading that gives no period is taken for a window of the same size that it fits in."""
+    if reading.window is not None:
+        return reading.window == quota.per
+    return reading.limit == quota.limit and (reading.reset or 0) <= (quota.per or 0) + 2

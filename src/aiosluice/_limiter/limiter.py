@@ -14,7 +14,7 @@ from .._core.limits import Limit, Scope, check_number
 from .._core.quota import Reservation
 from .._core.runtime import running_loop
 from ..stores import MemoryStore, SharedStore, StoreLike, open_store
-from .base import BaseLimiter
+from .base import BaseLimiter, LimiterOptions
 from .local import Pace
 from .scheduler import Scheduler
 from .units import ONE
@@ -28,7 +28,7 @@ _NEW, _WAITING, _OPEN, _CLOSED = range(4)
 
 
 class Permit:
-    """Leave to make one call, from `Limiter.reserve`.
+    """Permission to make one call, from `Limiter.reserve`.
 
     Entering it with `async with` waits for room. Leaving it gives back its slots.
     """
@@ -99,13 +99,11 @@ class Permit:
         if self._state < _OPEN:
             raise RuntimeError("a permit can be settled only once it has been entered")
         limiter, reservation, scheduler = self._limiter, self._reservation, self._scheduler
-        so_far = reservation.counted
-        if reservation.excess is not None:
-            so_far = [a + b for a, b in zip(so_far, reservation.excess.counted, strict=True)]
+        so_far = reservation.counted if reservation.excess is None else reservation.so_far()
         used = limiter._units.given(so_far, requests, tokens, cost)
         scheduler.counts.settle(reservation, used)
         if scheduler.waiters:
-            scheduler.wake(reservation.quotas.windows)
+            scheduler.wake(reservation.quotas.declared)
         if limiter._hook is not None:
             limiter._emit("settled", reservation.quotas.scope.model, used)
 
@@ -145,16 +143,8 @@ class Limiter(BaseLimiter):
         opened = MemoryStore() if store is None else open_store(store)
         if isinstance(opened, SharedStore) and not name:
             raise ValueError("a shared store requires name=, which says whose budget this is")
-        super().__init__(
-            limits,
-            opened,
-            name or "limiter",
-            headroom=headroom,
-            margin=margin,
-            pace=pace,
-            max_queue=max_queue,
-            on_event=on_event,
-        )
+        options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
+        super().__init__(limits, opened, name or "limiter", options)
         self._must_close = any(limit.per is None or limit.unit != "requests" for limit in limits)
         self._entered: dict[Task[Any] | None, list[Permit]] = {}  # through `async with limiter`
 
@@ -185,7 +175,9 @@ class Limiter(BaseLimiter):
         if max_wait is not None:
             check_number("max_wait", max_wait, endless=True)
         # A plain tuple is quicker to make than a `Scope`, and equal to it.
-        quotas = cache.recent.get((key, model, account)) or cache.get(Scope(key, model, account))
+        quotas = cache.recent.get((key, model, account, None)) or cache.get(
+            Scope(key, model, account)
+        )
         headroom = self._headroom if background else None
         return Permit(self, Reservation(quotas, amounts, headroom), max_wait)
 

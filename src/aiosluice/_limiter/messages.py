@@ -14,15 +14,18 @@ def explain(denied: Denied | None) -> str:
     if denied is None:
         return "the store has not answered"
     budget = denied.quota.id.budget
+    if denied.cause == "learned":
+        return f"{budget} is held to what the server has been seen to allow"
     if denied.cause == "server":
         return f"{budget} is held back: the server refused, failed or said to wait"
     return f"{budget} is at its limit of {_describe(denied.quota, denied.limit)}"
 
 
 def never_fits(quota: Quota, amount: float, limit: float) -> NeverFits:
+    allows = f"{figure(limit)} at once" if quota.burst else _describe(quota, limit)
     return NeverFits(
         f"needs {figure(amount)} {quota.id.unit} but {quota.id.budget} allows "
-        f"{_describe(quota, limit)}. Make the call smaller.",
+        f"{allows}. Make the call smaller.",
         unit=quota.id.unit,
         needed=amount,
         limit=limit,
@@ -45,4 +48,4 @@ def too_long(
 
 
 def _describe(quota: Quota, limit: float) -> str:
-    return describe(limit, quota.id.unit or "requests", quota.per)
+    return describe(limit, quota.id.unit, quota.per)

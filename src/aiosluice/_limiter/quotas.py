@@ -12,6 +12,7 @@ from .._core.runtime import clock, fork_aware, running_loop
 from ..stores import Store
 from ..stores._layout import key_digest
 
+BUCKET_MARGIN = 0.03  # of the time that one unit takes to refill
 LEAST_SERVER_MARGIN = 0.05  # a request's way to the server does not shorten with the window
 
 
@@ -31,9 +32,11 @@ class QuotaCache:
         headroom: float,
         margin: float | None,
         server_scope: tuple[str, ...] | None,
+        probe: bool,
     ) -> None:
         self._store, self._budget, self._limits, self._units = store, budget, limits, units
         self._headroom, self._margin, self._server_scope = headroom, margin, server_scope
+        self._probe = probe and all(limit.limit == inf for limit in limits if limit.per)
         self._period = max(1, min([60, *(limit.per for limit in limits if limit.per)]))
         self.after_fork()
         fork_aware.add(self)
@@ -67,34 +70,44 @@ class QuotaCache:
         values = {name: None if v is None else str(v) for name, v in scope._asdict().items()}
         values["key"] = values["key"] and key_digest(values["key"])
 
-        def meter_id(unit: str | None, per: float | None, names: tuple[str, ...]) -> MeterId:
-            return MeterId(self._budget, unit, per, tuple((name, values[name]) for name in names))
+        def scope_of(names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
+            return tuple((name, values[name]) for name in names)
 
-        declared = [
-            self._declared(meter_id(limit.unit, limit.per, limit.scope), limit, position)
-            for position, limit in enumerate(self._limits)
-        ]
-        if self._server_scope is None:
-            return Quotas(scope, declared, None)
-        id = meter_id(None, None, self._server_scope)
-        unknown = all(limit.limit == inf for limit in self._limits if limit.per)
-        server = Quota(id, self._store.meter(id), inf, None, position=len(declared), assumed=True)
-        server.probe, server.ordinary = unknown, 0 if unknown else inf
-        return Quotas(scope, declared, server)
+        declared = [self._declared(limit, scope_of(limit.scope)) for limit in self._limits]
+        if (names := self._server_scope) is None:
+            return Quotas(scope, declared)
+        server = self._server("requests", scope_of(names))
+        if self._probe:
+            server.probe, server.ordinary = True, 0
+        windowless = not any(q.id.unit == "tokens" and q.per and not q.burst for q in declared)
+        has_tokens = windowless and "tokens" in self._units
+        tokens = self._server("tokens", scope_of(names)) if has_tokens else None
+        route = self._server("requests", scope_of((*names, "bucket"))) if scope.bucket else None
+        return Quotas(scope, declared, server, tokens, route)
 
-    def _declared(self, id: MeterId, limit: Limit, position: int) -> Quota:
-        per, size, headroom = limit.per and float(limit.per), float(limit.limit), self._headroom
-        quota = Quota(id, self._store.meter(id), size, per, self._units[limit.unit], position)
-        quota.assumed, quota.headroom, quota.ordinary = limit.assumed, headroom, inf
-        if per is not None:
-            http = self._server_scope is not None
-            usual_margin = min(1, max(per / 100, LEAST_SERVER_MARGIN if http else 0))
-            quota.margin = usual_margin if self._margin is None else self._margin
-            quota.lifetime = None if http else per + quota.margin
-            quota.grain = min(quota.margin / 10, 0.001)
-            quota.refundable = limit.unit != "requests"
-            if headroom:  # a larger call widens the headroom
-                quota.ordinary = max(1.0, headroom * size)
+    def _server(self, unit: str, scope: tuple[tuple[str, str | None], ...]) -> Quota:
+        id = MeterId(self._budget, unit, None, scope, "server")
+        meter = self._store.meter(id)
+        return Quota(id, meter, inf, None, self._units[unit], assumed=True, ordinary=inf)
+
+    def _declared(self, limit: Limit, scope: tuple[tuple[str, str | None], ...]) -> Quota:
+        per, size, http = limit.per and float(limit.per), float(limit.limit), self._server_scope
+        id = MeterId(self._budget, limit.unit, per, scope, "bucket" if limit.burst else "count")
+        quota = Quota(id, self._store.meter(id), size, per, self._units[limit.unit])
+        quota.assumed, quota.ordinary = limit.assumed, inf
+        if per is None:
+            return quota
+        if limit.burst:
+            quota.burst, quota.ordinary = float(limit.burst), 0
+            usual_margin = min(1, BUCKET_MARGIN * per / size)
+        else:
+            usual_margin = min(1, max(per / 100, 0 if http is None else LEAST_SERVER_MARGIN))
+            quota.refundable, quota.headroom = limit.unit != "requests", self._headroom
+        quota.margin = usual_margin if self._margin is None else self._margin
+        quota.grain = min(quota.margin / 10, 0.001)
+        quota.lifetime = per + quota.margin if http is None else None
+        if quota.headroom:  # a larger call widens the headroom
+            quota.ordinary = max(1.0, quota.headroom * size)
         return quota
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from asyncio import AbstractEventLoop
+from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Callable, Sequence
 from math import inf
 
@@ -63,8 +63,8 @@ class SharedScheduler(Scheduler):
         return bool(self.waiters)
 
     def offers(self, most: int) -> list[Reservation]:
-        self._change(self._collect, most)
-        return list(self._offered)
+        self._change(self._collect, offers := list[Reservation](), most)
+        return offers
 
     def decided(self, decisions: Sequence[tuple[Reservation, Decision]]) -> None:
         self._change(self._hand_out, decisions)
@@ -72,8 +72,9 @@ class SharedScheduler(Scheduler):
     def unavailable(self, error: Callable[[], Exception], since: float, patience: float) -> None:
         self._change(self._fail_overdue, error, since, patience)
 
-    def _collect(self, most: int) -> None:
-        while len(self._offered) < most and (waiter := self._next_offer()):
+    def _collect(self, offers: list[Reservation], most: int) -> None:
+        while len(offers) < most and (waiter := self._next_offer()):
+            offers.append(waiter.reservation)
             self._offered[waiter.reservation] = waiter
             for sibling in waiter.siblings or (waiter,):
                 self._queues.hide(sibling)
@@ -119,6 +120,11 @@ def scheduler_of(store: Store, loop: AbstractEventLoop) -> Scheduler:
         return memory_scheduler(store)
     assert isinstance(store, SharedStore)
     return store.in_process(_SchedulersByLoop, _SchedulersByLoop).get(store, loop)
+
+
+async def flush(store: Store) -> None:
+    """Hand a shared store what this loop has yet to tell it."""
+    await scheduler_of(store, get_running_loop()).flush()
 
 
 def memory_scheduler(store: MemoryStore) -> Scheduler:

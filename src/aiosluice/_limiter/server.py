@@ -8,17 +8,31 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._core.events import Kind
-from .._core.limits import Scope
+from .._core.limits import Limit, Scope
 from .._core.meter import MeterState
-from .._core.quota import Quota, Quotas, Reservation
+from .._core.quota import MeterId, Quota, Quotas, Reservation
+from .._core.recent import Recent
+from ..stores import Store
 from ..stores._base import Entry
-from .base import BaseLimiter
+from .base import BaseLimiter, LimiterOptions
 from .grant import Grant
+from .learner import Learner
 from .local import CONNECTIONS, LocalLimit, give_back_all, take_all
 from .messages import too_long
 from .scheduler import Scheduler
 from .units import Units
 from .waiter import LONGEST_PAUSE, Outcome, Price, QueueLimit, TurnedAway, Waiter
+
+
+@dataclass(frozen=True)
+class Server:
+    """What a limiter must know of a server, beside its limits."""
+
+    scope: tuple[str, ...] = ()  # whom its headers and refusals apply to
+    probe: bool = True  # if no limit is known, approach it by doubling
+    counts_tokens: bool = False
+    late_windows: bool = False  # it counts a call from its end
+    trust_windows: bool = False  # a refusal means that someone else spends a declared window
 
 
 @dataclass(slots=True)
@@ -32,11 +46,20 @@ class Demand:
 
 
 class ServerLimiter(BaseLimiter):
-    """The door to this floor for HTTP calls. It is made with a `server_scope`."""
+    """The door to this floor for HTTP calls."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.name, self.headroom = self._name, self._headroom
+    def __init__(
+        self,
+        limits: Sequence[Limit],
+        store: Store,
+        name: str,
+        server: Server,
+        options: LimiterOptions,
+    ) -> None:
+        units = ("requests", "tokens") if server.counts_tokens else ("requests",)
+        super().__init__(limits, store, name, options, server.scope, units, server.probe)
+        self.name, self.headroom, self._server = name, options.headroom, server
+        self._learners: Recent[MeterId, Learner] = store.in_process((Learner, name), Recent)
         self.units: Units = self._units
         self.has_hook = self._hook is not None
         self._local_and_connections = (*self._local, CONNECTIONS)
@@ -59,7 +82,9 @@ class ServerLimiter(BaseLimiter):
         loop = get_running_loop()
         scheduler, now = self._scheduler(loop), loop.time()
         if self._take_now(scheduler, demands[0], now):
-            return Grant(scheduler, demands[0].reservation, demands[0].local)
+            return Grant(
+                scheduler, demands[0].reservation, demands[0].local, self._server.late_windows, now
+            )
         future: Future[Outcome] = loop.create_future()
         waiters: list[Waiter] = []
         for demand in demands:
@@ -79,7 +104,7 @@ class ServerLimiter(BaseLimiter):
         if isinstance(outcome, TurnedAway):
             raise self._error(outcome, max_wait)
         granted = next(demand for demand in demands if demand.reservation is outcome)
-        return Grant(scheduler, outcome, granted.local)
+        return Grant(scheduler, outcome, granted.local, self._server.late_windows, loop.time())
 
     def _take_now(self, scheduler: Scheduler, demand: Demand, now: float) -> bool:
         """Take a demand without queueing it, if the store can tell at once that it fits."""
@@ -98,6 +123,10 @@ class ServerLimiter(BaseLimiter):
         for limit in local:
             limit.confirm()
         return True
+
+    def learner(self, grant: Grant) -> Learner:
+        learner = self._learners.get(grant.server_id)
+        return learner or self._learners.add(grant.server_id, Learner(self._server.trust_windows))
 
     async def back_off(self, seconds: float, max_wait: float | None) -> None:
         """Sleep before a retry, unless the call may not wait that long."""

@@ -11,7 +11,7 @@ from typing import Literal
 from .._core.limits import Limit
 from .._core.meter import MeterState, effective_limit
 from .._core.quota import MeterId
-from .._core.text import escape, figure
+from .._core.text import describe, escape, figure
 from ..stores import SharedStore
 from .local import LocalLimit
 from .scheduler import Backlog, Scheduler
@@ -36,6 +36,11 @@ class LimitStatus:
     wait: float | None = None  # about how long the last waiter has left, or a pause
     cause: Literal["count", "server"] | None = None  # our own count, or the server's order
     allowed: float = inf  # how high `used` may go, where the server has made us hold back
+    burst: bool = False  # the limit refills evenly, and `used` is what has yet to be refilled
+    # What the server's refusals have shown. Only a row whose unit is "allowance" has these.
+    learned: str | None = None  # in words, such as "50 requests per 5 s"
+    rate: float = inf  # units a second
+    in_flight: float = inf  # requests at once
 
     def __str__(self) -> str:
         size = f" of {figure(self.limit)}" if self.limit < inf else ""
@@ -43,6 +48,9 @@ class LimitStatus:
         parts = [f"{figure(self.used)}{size} {self.unit} {span}"]
         if self.unit == SERVER_UNIT:
             parts = [f"{figure(self.used)} requests awaiting a reply"]
+            parts += [f"learned: {self.learned}"] if self.learned else []
+        elif self.burst:
+            parts = [f"{figure(self.limit)} {self.unit} {span}, {figure(self.used)} yet to refill"]
         elif self.reserved and self.per:
             parts[0] += f" ({figure(self.reserved)} reserved, {figure(self.settled)} settled)"
         if self.allowed < self.limit:
@@ -84,18 +92,22 @@ async def report(
     scheduler: Scheduler, budget: str, limits: Sequence[Limit], server_scope: tuple[str, ...] | None
 ) -> Status:
     """One limiter's status. Other limiters may keep further meters under the same name."""
-    sizes: dict[tuple[str | None, float | None, tuple[str, ...] | None], tuple[float, bool]]
-    sizes = {(lim.unit, lim.per, lim.scope): (lim.limit, lim.assumed) for lim in limits}
-    sizes[None, None, server_scope] = inf, True
-    rows: dict[MeterId, LimitStatus] = {}
-    unused = {(limit.unit, limit.per, limit.scope): limit for limit in limits}
+    unused = {
+        (limit.unit, limit.per, limit.scope, "bucket" if limit.burst else "count"): limit
+        for limit in limits
+    }
+    declared, rows = dict(unused), dict[MeterId, LimitStatus]()
 
     def add(states: list[MeterState]) -> None:
         for state in states:
-            kind = state.id.unit, state.id.per, tuple(name for name, _ in state.id.scope)
-            if kind in sizes:
-                unused.pop(kind, None)  # type: ignore[arg-type]
-                rows[state.id] = _row(state, effective_limit(*sizes[kind], state.announced))
+            _, unit, per, scope, kind = state.id
+            names = tuple(name for name, _ in scope if name != "bucket")
+            if kind == "server" and names == server_scope:
+                rows[state.id] = _row(state, state.learned.announced or inf)
+            elif limit := declared.get((unit, per, names, kind)):
+                unused.pop((unit, per, names, kind), None)
+                size = effective_limit(limit.limit, limit.assumed, state.learned.announced)
+                rows[state.id] = _row(state, size)
 
     await scheduler.counts.scan(budget, add)
     for id, backlog in scheduler.backlogs(budget).items():
@@ -123,26 +135,46 @@ async def survey(store: SharedStore) -> list[Status]:
 
 
 def _status(budget: str, rows: list[LimitStatus]) -> Status:
-    """The server meter is no limit of the user's, so it is shown only while it holds calls back."""
-    shown = [r for r in rows if r.unit != SERVER_UNIT or r.cause or r.allowed < r.limit < inf]
+    """A server meter is no limit of the user's, so it is shown only while it holds calls back."""
+    shown = [
+        row
+        for row in rows
+        if row.unit != SERVER_UNIT or row.cause or row.learned or row.allowed < row.limit < inf
+    ]
     return Status(budget, tuple(sorted(shown, key=lambda row: (row.scope, row.unit, row.per))))
 
 
 def _row(state: MeterState, limit: float) -> LimitStatus:
-    _, unit, per, scope = state.id
-    reserved = state.used if per is None else state.open
-    shrunk = limit * state.share if state.share < 1 else inf
-    return LimitStatus(
-        unit or SERVER_UNIT,
-        per or 0,
-        " ".join(f"{name}={value}" for name, value in scope if value is not None),
+    id, learned = state.id, state.learned
+    row = LimitStatus(
+        id.unit,
+        id.per or 0,
+        " ".join(f"{name}={value}" for name, value in id.scope if value is not None),
         limit,
         state.used,
-        reserved,
+        reserved := state.used if id.per is None else state.open,
         state.used - reserved,
         wait=state.paused or None,
         cause="server" if state.paused else None,
-        allowed=min(state.cap, round(shrunk, 0)),
+        allowed=learned.cap if id.kind == "server" else min(learned.cap, round(learned.allowed, 0)),
+        burst=id.kind == "bucket",
+    )
+    if id.kind != "server":
+        return row
+    shown = [describe(learned.allowed // 1, id.unit, learned.window)] if learned.window else []
+    shown += (
+        [f"{figure(float(f'{learned.pace:.3g}'))} {id.unit} a second"] if learned.pace < inf else []
+    )
+    shown += [describe(learned.in_flight, id.unit, None)] if learned.in_flight < inf else []
+    awaiting = state.pinned if id.unit == "requests" else 0
+    return replace(
+        row,
+        unit=SERVER_UNIT,
+        used=awaiting,
+        reserved=awaiting,
+        learned=", ".join(shown) or None,
+        rate=learned.allowed / learned.window if learned.window else learned.pace,
+        in_flight=learned.in_flight,
     )
 
 
@@ -151,5 +183,5 @@ def _with_backlog(row: LimitStatus, backlog: Backlog) -> LimitStatus:
         row,
         waiting=backlog.waiting,
         wait=backlog.wait if backlog.wait < inf else None,
-        cause="server" if backlog.denied.cause == "server" else "count",
+        cause="count" if backlog.denied.cause == "count" else "server",
     )

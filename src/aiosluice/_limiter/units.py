@@ -12,7 +12,7 @@ _REQUIRED = -1.0  # stands in the defaults for a unit that every call must give
 
 class Units:
     def __init__(self, budget: str, limits: Sequence[Limit], also_counted: Sequence[str]) -> None:
-        names = dict.fromkeys(["requests", *(limit.unit for limit in limits)])
+        names = dict.fromkeys(["requests", *(limit.unit for limit in limits), *also_counted])
         self.places = {unit: place for place, unit in enumerate(names)}
         self.defaults = [_default(unit, limits) for unit in names]
         self.all_have_defaults = _REQUIRED not in self.defaults

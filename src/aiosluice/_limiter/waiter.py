@@ -181,9 +181,13 @@ class Block:
         denied, quota = self.denied, self.denied.quota
         least, likely = max(0, self.ends - now), max(0, self.since + denied.wait - now)
         if quota.per is None:  # nobody knows when a slot will be freed
-            return least, likely if denied.cause == "server" else inf
+            return least, inf if denied.cause == "count" else likely
         ahead = 0 if waiter.order == self.order else max(0, waiter.place - waiter.lane.left)
         amount = waiter.reservation.reserved[quota.unit]
+        if quota.burst:
+            turn = quota.per / denied.limit
+            certain = 0 if quota.unit else ahead * min(1, amount) * turn  # nothing is refunded
+            return least + certain, max(least, likely) + ahead * amount * turn
         if denied.cause == "count" and not quota.refundable:
             least += quota.per * (ahead * min(1, amount) // denied.limit)
         return least, max(least, likely + quota.per * (ahead * amount // denied.limit))

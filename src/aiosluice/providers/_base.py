@@ -67,12 +67,17 @@ class Auth:
 
 @dataclass(frozen=True)
 class Retry:
-    """Waits begin at `backoff` seconds and double up to `longest`, plus a part of `jitter`."""
+    """Waits begin at `backoff` seconds and double up to `longest`, plus a part of `jitter`.
+
+    With `probe`, a refusal that gives no wait is retried when the evidence so far suggests that
+    the limit has room, and the call is not given up before a window has passed.
+    """
 
     attempts: int = 5
     backoff: float = 1.0
     longest: float = 30.0
     jitter: float = 0.3  # as a share of `backoff`
+    probe: bool = False
 
     def __post_init__(self) -> None:
         check_number("attempts", self.attempts, zero=False)
@@ -172,6 +177,11 @@ def judge(reply: Reply) -> Verdict:
     return "failed" if may_have_run(reply.status) else "answer"
 
 
+def may_have_taken_effect(status: int) -> bool:
+    """A 307 or a 308 asks for the request to be made elsewhere, and a 4xx refuses it."""
+    return status < 307 or may_have_run(status)
+
+
 def may_have_run(status: int) -> bool:
     """Three of the 5xx statuses say that no work was done. Any other may come after the work."""
     return status >= 500 and status not in (501, 503, 505)
@@ -192,7 +202,7 @@ class Provider:
         window: The period in seconds that the budget headers describe, if it is known.
         max_body: The largest request body, in bytes.
         refusals_count: A 429 spends a request too.
-        shrinks: Shrink our share on a 429, for a server that gives no other sign.
+        shrinks: The limits are known to be right, so a 429 means that someone else spends them.
         resend: A POST that may have taken effect can be sent again.
         cost: From a `Request` to the amounts that it costs. It may raise `NeverFits`.
         judge: From a `Reply` with a status of 400 or more to a `Verdict`.
@@ -222,7 +232,7 @@ class Provider:
         limits: tuple[Limit, ...] = (),  # for dataclasses.replace
         scope: tuple[str, ...] | None = None,
         auth: Auth = Auth(),
-        retry: Retry = Retry(),
+        retry: Retry = Retry(probe=True),
         tokens: Tokens | None = None,
         jobs: Jobs = Jobs(),
         window: float | None = None,

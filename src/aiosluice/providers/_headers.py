@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import http_sf
 
@@ -32,10 +32,34 @@ _FAMILIES = [
     ("tokens", "anthropic-ratelimit-input-tokens-{}", True),
     ("output_tokens", "anthropic-ratelimit-output-tokens-{}", True),
 ]
-_NAMES = [
-    (names.format("remaining"), names.format("limit"), names.format("reset"), unit, refills)
-    for unit, names, refills in _FAMILIES
-]
+_PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "month": 30 * 86_400}
+
+
+class _Names(NamedTuple):
+    unit: str
+    limit: str
+    reset: str
+    period: str  # the header that gives it, in seconds
+    refills: bool
+    window: float | None  # if the names themselves give it
+
+
+def _names(unit: str, pattern: str, refills: bool, window: float | None = None) -> _Names:
+    limit, reset, period = map(pattern.format, ("limit", "reset", "renewalperiod"))
+    return _Names(unit, limit, reset, period, refills, window)
+
+
+# By the name of the header that says what remains.
+_NAMES = {
+    pattern.format("remaining"): _names(unit, pattern, refills)
+    for unit, pattern, refills in _FAMILIES
+} | {
+    f"x-ratelimit-remaining-{word}-{period}": _names(
+        unit, f"x-ratelimit-{{}}-{word}-{period}", False, window
+    )
+    for word, unit in (("requests", "requests"), ("req", "requests"), ("tokens", "tokens"))
+    for period, window in _PERIODS.items()
+}
 
 
 def number(text: str | None) -> float | None:
@@ -86,18 +110,47 @@ def request_id(headers: Headers) -> str | None:
 
 
 def read_budget(headers: Headers, wall: float) -> list[Reading]:
-    """The tightest reading for each unit."""
+    """The tightest reading for each unit and period."""
     found = list(_ietf(headers)) if "ratelimit" in headers else []
-    for left, limit, reset, unit, refills in _NAMES:
-        if left in headers and (remaining := number(headers[left])) is not None:
-            size = number(headers.get(limit)) or None
-            wait = seconds(headers.get(f"{reset}-after") or headers.get(reset), headers, wall)
-            window = next((w for q, w in _policies(headers).values() if q == size), None)
-            found.append(Reading(unit, remaining, size, wait, window, refills))
+    for name in headers:
+        if name[0] in "xXrRaA" and (names := _NAMES.get(name.lower())):
+            found += filter(None, [_reading(number(headers[name]), names, headers, wall)])
     if not found or number(headers.get("age")):  # a cached reply tells of the past
         return []
     found.sort(key=lambda reading: (-reading.remaining, reading.reset or 0))
-    return list({reading.unit: reading for reading in found}.values())
+    bucket = headers.get("x-ratelimit-resource") or headers.get("x-ratelimit-bucket")
+    tightest = {(reading.unit, reading.window): reading for reading in found}.values()
+    return [r._replace(bucket=bucket[:100]) if bucket else r for r in tightest]
+
+
+def _reading(
+    remaining: float | None, names: _Names, headers: Headers, wall: float
+) -> Reading | None:
+    if remaining is None:
+        return None
+    limit = number(headers.get(names.limit)) or None
+    text = (headers.get(f"{names.reset}-after") or headers.get(names.reset) or "").strip()
+    reset = seconds(text, headers, wall)
+    # Where a limit does not refill, the same names carry a bare number.
+    refills = names.refills and number(text) is None
+    window = names.window or number(headers.get(names.period)) or None
+    window = window or next((w for q, w in _policies(headers).values() if q == limit), None)
+    if refills and not window and reset is not None and limit and remaining < limit:
+        error = 2 if ":" in text else 0.01 if "." in text or text.endswith("ms") else 1
+        window = _refill_period(limit / (limit - remaining), reset, error)
+    return Reading(names.unit, remaining, limit, reset, window, refills)
+
+
+def _refill_period(parts: float, reset: float, error: float) -> float | None:
+    """The period of a limit that refills one part in `reset` seconds, give or take `error`.
+
+    None if it may be a minute among others, for the provider to say.
+    """
+    low, high = (reset - error) * parts / 2, (reset + error) * parts * 2
+    fitting = [period for period in _PERIODS.values() if low <= period <= high]
+    if 60 in fitting and len(fitting) > 1:
+        return None
+    return min(fitting, default=reset * parts) or None
 
 
 def _structured(headers: Headers, name: str, kind: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Unpack
 
 from .._core.limits import Slots
-from ._base import Auth, JobOptions, Jobs, Provider, Reply, Verdict, judge, published
+from ._base import Auth, JobOptions, Jobs, Provider, Reply, Retry, Verdict, judge, published
 
 
 def _judge(reply: Reply) -> Verdict:
@@ -31,6 +31,7 @@ def samsa(
         Slots(5 if jobs is None else jobs, "jobs"),
         auth=auth,
         jobs=Jobs(**job_options),
+        retry=Retry(),  # as the vendor advises
         window=per,
         judge=_judge,
     )

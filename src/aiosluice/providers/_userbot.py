@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from .._core.errors import NeverFits
-from ._base import Auth, Provider, Reply, Request, Tokens, Verdict, judge, published
+from ._base import Auth, Provider, Reply, Request, Retry, Tokens, Verdict, judge, published
 
 
 def _check_tools(most: int, request: Request) -> None:
@@ -66,6 +66,7 @@ def userbot(
             fit=fit_max_tokens,
             tokenizer=tokenizer,
         ),
+        retry=Retry(),  # as the vendor advises
         max_body=max_body,
         refusals_count=refusals_count,
         shrinks=True,
@@ -83,4 +84,4 @@ def userbot_platform(
 ) -> Provider:
     """The platform API. Its limit for each key is unpublished, and learned from headers."""
     limits = [] if requests is None else [published(requests, 0, per, "requests", "key")]
-    return Provider("userbot_platform", *limits, auth=auth, judge=_judge_platform)
+    return Provider("userbot_platform", *limits, auth=auth, retry=Retry(), judge=_judge_platform)

@@ -8,10 +8,10 @@ from contextlib import AbstractAsyncContextManager
 from math import inf
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from .._core.feedback import Update
+from .._core.feedback import Spent, Update
 from .._core.limits import check_number
 from .._core.meter import MeterState
-from .._core.quota import Denied, MeterId, Quota, Quotas, Reservation
+from .._core.quota import Denied, MeterId, Quota, Quotas, Reservation, Seen
 from ._layout import meter_name
 
 T = TypeVar("T")
@@ -36,11 +36,13 @@ class Counts(ABC):
     """Everything that happens to a store's meters after a grant. Any thread may call."""
 
     @abstractmethod
-    def start(self, reservation: Reservation, margin: bool) -> None:
+    def start(self, reservation: Reservation, add_margin: bool) -> None:
         """Begin the windows of a reservation's pinned entries."""
 
     def settle(self, reservation: Reservation, used: Sequence[float]) -> None:
         """Lower the entries to `used`. What is above them is charged from now."""
+        if reservation.quotas.buckets:
+            self._settle_buckets(reservation, used)
         earlier_excess, reservation.excess = reservation.excess, None
         if self._lower(reservation, used):
             pairs = list(zip(used, reservation.counted, strict=True))
@@ -50,6 +52,12 @@ class Counts(ABC):
         reservation.counted = used
         if earlier_excess is not None:
             self._lower(earlier_excess, [0] * len(used))
+
+    def _settle_buckets(self, reservation: Reservation, used: Sequence[float]) -> None:
+        so_far = reservation.so_far()
+        for quota in reservation.quotas.buckets:
+            if used[quota.unit] != so_far[quota.unit]:
+                self.update(quota, Spent(so_far[quota.unit], used[quota.unit]))
 
     @abstractmethod
     def _lower(self, reservation: Reservation, amounts: Sequence[float]) -> bool:
@@ -110,13 +118,20 @@ class Take(NamedTuple):
     reservation: Reservation
     waited: float  # since it was first offered
     pinned: bool  # its windows must not begin until the grant has reached the caller
+    lead: float  # it may be granted a turn in a bucket this many seconds ahead
+
+
+class Granted(NamedTuple):
+    mark: float
+    delay: float  # until its turn
+    seen: Seen
 
 
 class StepResult(NamedTuple):
     now: float  # on the store's clock
     born: Hashable  # changes when the store is found to have lost data
     births: Mapping[str, Hashable]  # for each meter in the step: changes when it begins anew
-    decisions: list[float | Denied | None]  # for each take: its mark if granted; None if not tried
+    decisions: list[Granted | Denied | None]  # for each take; None if it was not tried
     states: list[MeterState]
 
 

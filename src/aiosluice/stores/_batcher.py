@@ -17,6 +17,7 @@ from ._base import Connection, SharedStore, StepResult, Take, Visit
 from ._outbox import Changes, Outbox
 
 SMALLEST_BATCH, LARGEST_BATCH = 8, 256
+LEAST_LEAD = 0.02  # turns in a bucket are booked this far ahead, plus a few round trips
 LINGER = 5.0  # an idle connection is kept this long
 RETRY = 0.1  # between tries while the store is down
 LONGEST_TRY = 2.0  # a failed step that took longer was held up by this process, not by the store
@@ -186,7 +187,7 @@ class Batcher:
         """A take is pinned if, to judge by the last step, its reply may well come late."""
         id, first_offered = reservation.entries = reservation.entries or self._outbox.new_id(now)
         pinned = _is_late(reservation, 2 * self._round_trip)
-        return Take(id, reservation, now - first_offered, pinned)
+        return Take(id, reservation, now - first_offered, pinned, LEAST_LEAD + 3 * self._round_trip)
 
     async def _step(
         self, changes: Changes, takes: list[Take], reads: list[_Read]
@@ -224,10 +225,14 @@ class Batcher:
             if answer is None:
                 decision = _same_denial(reservation, denials) or "offer again"
             elif isinstance(answer, Denied):
-                decision, denials[answer.quota.key] = answer, (answer, reservation)
+                decision = answer = _ask_in_time(answer, take.lead)
+                denials[answer.quota.key] = answer, reservation
             else:
-                reservation.mark = answer
-                decision = self._accept(take, result.now, lacking)
+                reservation.mark, delay, reservation.seen = answer
+                decision = self._accept(take, result.now, delay, lacking)
+                if decision == "granted" and delay:
+                    self._loop.call_later(delay, self._waiters.decided, [(reservation, decision)])
+                    continue
             decisions.append((reservation, decision))
         if takes:  # while the store denies, a long batch is mostly wasted
             tried = len(takes) - result.decisions.count(None)
@@ -235,7 +240,7 @@ class Batcher:
             self._batch = min(size, LARGEST_BATCH)
         return decisions
 
-    def _accept(self, take: Take, store_time: float, lacking: set[str]) -> Decision:
+    def _accept(self, take: Take, store_time: float, delay: float, lacking: set[str]) -> Decision:
         """A grant is asked for again if it came late, or if its meter lacked what we hold."""
         reservation = take.reservation
         late = not take.pinned and _is_late(reservation, self._round_trip)
@@ -243,7 +248,9 @@ class Batcher:
             self._outbox.cancel(reservation)
             return "offer again"
         self._outbox.lease(reservation)
-        if take.pinned:
+        if take.pinned and delay:
+            self._loop.call_later(delay, self._outbox.start, reservation, True)
+        elif take.pinned:
             self._outbox.start(reservation, True, since=store_time + self._round_trip)
         return "granted"
 
@@ -261,7 +268,7 @@ class Batcher:
         """The step may or may not have happened, so make the next one right either way."""
         self._outbox.put_back(changes)
         for take in takes:
-            self._outbox.cancel(take.reservation)
+            self._outbox.undo(take.reservation)
         self._waiters.decided([(take.reservation, "offer again") for take in takes])
         self._reads += [read for read in reads if not read.answer.done()]
 
@@ -292,6 +299,13 @@ def _is_late(reservation: Reservation, delay: float) -> bool:
     """
     windows = reservation.quotas.windows
     return any(quota.lifetime is not None and delay >= quota.margin / 2 for quota in windows)
+
+
+def _ask_in_time(denied: Denied, lead: float) -> Denied:
+    """Come back early enough for a turn in a bucket to be booked ahead."""
+    if denied.quota.burst or denied.cause == "learned":
+        return denied._replace(wait=max(lead / 4, denied.wait - lead * 0.75))
+    return denied
 
 
 def _same_denial(

@@ -13,7 +13,9 @@ from typing import Any
 from .._core.errors import StoreUnavailable
 from .._core.quota import MeterId
 
-VERSION = 2  # Version 1 had no SQLite clock, and one Redis index for all budgets.
+# Version 1 had no SQLite clock, one Redis index for all budgets, no buckets, and a `share` of the
+# limit in place of `allowed`.
+VERSION = 2
 
 
 def unknown_version(found: object) -> StoreUnavailable:
@@ -23,20 +25,27 @@ def unknown_version(found: object) -> StoreUnavailable:
     )
 
 
-# A meter's name is JSON: its budget, its unit, its window (0 for slots) and its scope.
+# A meter's name is JSON: its budget, its unit, its period (0 if it has none) and its scope.
 
-_SERVER_UNIT = "allowance"
+_KIND_PREFIXES: dict[Any, str] = {"bucket": "burst of ", "server": "allowance of ", "count": ""}
+_SERVER_REQUESTS = "allowance"
 
 
 def meter_name(id: MeterId) -> str:
-    return json.dumps([id.budget, id.unit or _SERVER_UNIT, float(id.per or 0), dict(id.scope)])
+    unit = _KIND_PREFIXES[id.kind] + id.unit
+    if (id.kind, id.unit) == ("server", "requests"):
+        unit = _SERVER_REQUESTS
+    return json.dumps([id.budget, unit, float(id.per or 0), dict(id.scope)])
 
 
 def meter_id(name: str) -> MeterId:
     """Raises `ValueError` or `TypeError` for text that is no meter's name."""
     budget, unit, per, scope = json.loads(name)
-    unit = None if unit == _SERVER_UNIT and not per else unit
-    return MeterId(budget, unit, float(per) or None, tuple(dict(scope).items()))
+    if unit == _SERVER_REQUESTS and not per:
+        unit = _KIND_PREFIXES["server"] + "requests"
+    kind, prefix = next(pair for pair in _KIND_PREFIXES.items() if str.startswith(unit, pair[1]))
+    pairs = tuple(dict(scope).items())
+    return MeterId(budget, unit.removeprefix(prefix), float(per) or None, pairs, kind)
 
 
 def name_prefix(budget: str | None) -> str:
@@ -59,6 +68,7 @@ METER_FIELDS = {
     "limit": "limit",
     "expires": "expires",
     "claim": "claim",
+    "bucket": "bucket",
     "learned": "advice",
 }
 LEARNED_FIELDS = {
@@ -70,8 +80,28 @@ LEARNED_FIELDS = {
     "probe_at": "look_at",
     "heard_at": "heard",
     "stated": "told",
-    "share": "share",
-    "shrunk_at": "shrunk_at",
+    "total": "total",
+    "allowed": "allowed",
+    "window": "window",
+    "pace": "pace",
+    "in_flight": "in_flight",
+    "lesson": "lesson",
+}
+VERSION_1_SHARE = "share"
+BUCKET_FIELDS = {"level": "level", "since": "since", "rate": "rate"}
+LESSON_FIELDS = {
+    "unit": "unit",
+    "declared": "declared",
+    "allowed": "allowed",
+    "window": "window",
+    "pace": "pace",
+    "in_flight": "in_flight",
+    "at": "at",
+    "requests": "requests",
+    "total": "total",
+    "confirmed": "confirmed",
+    "strikes": "strikes",
+    "sustained": "sustained",
 }
 
 
@@ -107,6 +137,8 @@ REDIS_NAMES = {
     "state": "",  # the field of a meter's hash that holds its state; the others are entries
     "meter": {**METER_FIELDS, "born": "born"},
     "learned": {**LEARNED_FIELDS, "expires": "ends"},
+    "version_1_share": VERSION_1_SHARE,
+    "bucket": BUCKET_FIELDS,
     "claim": {"id": "id", "amount": "amount", "rank": "rank", "expires": "ends"},
 }
 

@@ -39,7 +39,7 @@ class MemoryMeter(Meter):
     def without_running_calls(self) -> MemoryMeter:
         copy = MemoryMeter(self.per)
         copy.learned, copy.peak, copy.peak_until = self.learned, self.peak, self.peak_until
-        copy.named = self.named
+        copy.named, copy.bucket = self.named, self.bucket
         copy.used = sum(amount for _, amount, _ in self.named.values())
         for cell in self.cells:
             copy.cells.append(Cell(cell.expires))
@@ -53,6 +53,19 @@ class MemoryMeter(Meter):
         amount = min(entry.amount, before[1]) if before else entry.amount
         self.used += amount - (before[1] if before else 0)
         self.named[entry.id] = now + entry.ttl, amount, entry.note
+
+    def add_cell(self, expires: float, now: float) -> Cell:
+        while self.cells and self.cells[0].expires <= now:
+            self.drop_oldest()
+        cell = self.newest = Cell(expires)
+        self.cells.append(cell)
+        return cell
+
+    def keep(self, amount: float, seconds: float, now: float) -> None:
+        if now + seconds > self.newest.expires:
+            self.add_cell(now + seconds, now)
+        self.newest.amount += amount
+        self.used += amount
 
     def drop_oldest(self) -> None:
         cell = self.cells.popleft()
@@ -74,7 +87,7 @@ class MemoryMeter(Meter):
 
     def is_idle(self, now: float) -> bool:
         self.expire(now)
-        return not (self.cells or self.named or self.learned or now < self.peak_until)
+        return not (self.cells or self.named or now < self.needed_until())
 
     def claimed_against(self, reservation: Reservation) -> float:
         """The room that a call must leave. A background call's claim binds no foreground call."""
@@ -84,7 +97,7 @@ class MemoryMeter(Meter):
         return amount if owner.headroom is None or reservation.headroom is not None else 0
 
     def time_to_free(self, amount: float, now: float) -> float:
-        if self.per is None:
+        if self.per is None and not self.cells:
             return min((entry[0] for entry in self.named.values() if entry[1]), default=inf) - now
         # A long walk is followed by short ones for a while, which may give too early a time.
         most = len(self.cells) if now >= self.short_walks_until else 32
@@ -94,9 +107,10 @@ class MemoryMeter(Meter):
                 if steps > 1000:
                     self.short_walks_until = now + steps * 1e-5
                 return cell.expires - now
-        return self.per
+        return self.per or inf
 
     def state(self, id: MeterId, now: float) -> MeterState:
         self.expire(now)
-        notes = {name: (amount, note) for name, (_, amount, note) in self.named.items()}
-        return super().state(id, now)._replace(notes=notes)
+        state = super().state(id, now)
+        state.notes = {name: (amount, note) for name, (_, amount, note) in self.named.items()}
+        return state

@@ -53,24 +53,26 @@ class Outbox(Counts):
 
     # What the limiter calls.
 
-    def start(self, reservation: Reservation, margin: bool, since: float = 0) -> None:
+    def start(self, reservation: Reservation, add_margin: bool, since: float = 0) -> None:
         """`since` is a past time on the store's clock. By default, it is when the store hears."""
-        self._start(reservation, margin=margin, open=True, since=since)
+        self._start(reservation, add_margin=add_margin, open=True, since=since)
 
     def charge(self, quotas: Quotas, amounts: Sequence[float]) -> Reservation:
         reservation = Reservation(quotas, amounts, None)
         reservation.entries = self.new_id(0)
-        self._start(reservation, margin=True, open=False, since=0)
+        self._start(reservation, add_margin=True, open=False, since=0)
         return reservation
 
-    def _start(self, reservation: Reservation, *, margin: bool, open: bool, since: float) -> None:
+    def _start(
+        self, reservation: Reservation, *, add_margin: bool, open: bool, since: float
+    ) -> None:
         id = reservation.entries.id
         with self._lock:
             for quota in reservation.wanted():
-                if quota.per is not None:
+                if quota in reservation.quotas.windows:
                     self._leases.pop((quota.meter, id), None)
                     amount = reservation.counted[quota.unit]
-                    ttl = quota.per + (quota.margin if margin else 0)
+                    ttl = quota.per + (quota.margin if add_margin else 0)
                     entry = Entry(id, amount, ttl, False, open and quota.refundable, since=since)
                     self._post(quota.meter, entry)
         self._sender.wake()
@@ -98,10 +100,14 @@ class Outbox(Counts):
         self._sender.wake()
 
     def cancel(self, reservation: Reservation) -> None:
-        """This also undoes a take that the store may or may not have granted."""
+        self._settle_buckets(reservation, [0] * len(reservation.reserved))
+        self.undo(reservation)
+
+    def undo(self, reservation: Reservation) -> None:
+        """Remove the entries of a take that the store may or may not have granted."""
         id = reservation.entries.id
         with self._lock:
-            for quota in reservation.quotas.all:
+            for quota in reservation.quotas.with_entries:
                 self._leases.pop((quota.meter, id), None)
                 self._post(quota.meter, Entry(id, 0, 0))
         self._sender.wake()
@@ -157,7 +163,7 @@ class Outbox(Counts):
         id = reservation.entries.id
         with self._lock:
             for quota in reservation.wanted():
-                if quota.lifetime is None:
+                if quota.lifetime is None and not quota.burst:
                     amount = reservation.reserved[quota.unit]
                     self._leases[quota.meter, id] = self._store.entry(id, quota, amount)
 

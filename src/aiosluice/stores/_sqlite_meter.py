@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import json
+import secrets
 import sqlite3
 from math import inf
 from typing import Any
 
+from .._core.bucket import Bucket
 from .._core.meter import EPSILON, Learned, Meter, MeterState
 from .._core.quota import Denied, Quota
 from ._base import Entry, Take
-from ._layout import LEARNED_FIELDS, METER_FIELDS, from_stored, meter_id, to_stored
+from ._layout import (
+    BUCKET_FIELDS,
+    LEARNED_FIELDS,
+    METER_FIELDS,
+    VERSION_1_SHARE,
+    from_stored,
+    meter_id,
+    to_stored,
+)
 
 CLAIM_AFTER, CLAIM_FOR = 0.2, 0.25  # seconds
 FARTHEST = 512  # entries that are looked through to tell a wait
@@ -28,8 +38,12 @@ class SQLiteMeter(Meter):
         self.claim: Any = _NO_CLAIM  # a blocked call's id, amount, rank and expiry
         for (text,) in db.execute("SELECT state FROM aiosluice_meters WHERE name = ?", (name,)):
             saved = from_stored(json.loads(text), METER_FIELDS)
-            if saved["learned"]:
-                saved["learned"] = Learned(**from_stored(saved["learned"], LEARNED_FIELDS))
+            if learned := saved["learned"]:
+                saved["learned"] = Learned(**from_stored(learned, LEARNED_FIELDS))
+                if (share := learned.get(VERSION_1_SHARE, 1)) < 1:
+                    saved["learned"].allowed = share * saved["limit"]
+            if bucket := saved.get("bucket"):
+                saved["bucket"] = Bucket(**from_stored(bucket, BUCKET_FIELDS))
             for field, value in saved.items():
                 setattr(self, field, value)
         sums = "SELECT total(amount), pinned, open FROM aiosluice_entries"
@@ -46,8 +60,8 @@ class SQLiteMeter(Meter):
     def save(self) -> None:
         saved = to_stored(self, METER_FIELDS)
         saved[METER_FIELDS["learned"]] = self.learned and to_stored(self.learned, LEARNED_FIELDS)
-        remembered = self.learned.expires if self.learned else 0
-        expires = max(self.expires, self.peak_until, self.claim[3], remembered)
+        saved[METER_FIELDS["bucket"]] = self.bucket and to_stored(self.bucket, BUCKET_FIELDS)
+        expires = max(self.expires, self.claim[3], self.needed_until())
         row = self._name, json.dumps(saved), expires
         self._db.execute("REPLACE INTO aiosluice_meters VALUES (?, ?, ?)", row)
 
@@ -73,16 +87,20 @@ class SQLiteMeter(Meter):
         row = self._name, id, amount, pinned, open, note, expires
         self._db.execute("REPLACE INTO aiosluice_entries VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
+    def keep(self, amount: float, seconds: float, now: float) -> None:
+        self.put(Entry(secrets.token_urlsafe(9), amount, seconds), now)
+
     def time_to_free(self, amount: float, now: float) -> float:
-        if self.per is None:
+        window = self.per or (self.learned and self.learned.window)
+        if not window:
             return inf
         query = "SELECT amount, pinned, expires FROM aiosluice_entries WHERE meter = ?"
         entries = self._db.execute(f"{query} ORDER BY expires LIMIT {FARTHEST}", (self._name,))
         for seen, (freed, pinned, expires) in enumerate(entries, 1):
             amount -= 0 if pinned else freed
             if amount <= EPSILON or seen == FARTHEST:
-                return float(min(expires - now, self.per) if pinned else expires - now)
-        return self.per
+                return float(min(expires - now, window) if pinned else expires - now)
+        return window
 
     def check_take(self, take: Take, quota: Quota, now: float) -> Denied | None:
         """The call that has been blocked longest, in any process, has room kept for it."""
@@ -103,7 +121,9 @@ class SQLiteMeter(Meter):
             self.claim = _NO_CLAIM
 
     def summary(self, now: float) -> MeterState:
-        return self.state(self._id, now)._replace(limit=self.limit)
+        state = self.state(self._id, now)
+        state.limit = self.limit
+        return state
 
     def notes(self) -> dict[str, tuple[float, str]]:
         query = "SELECT id, amount, note FROM aiosluice_entries WHERE meter = ? AND note != ''"

@@ -10,7 +10,7 @@ from threading import RLock
 from weakref import WeakValueDictionary
 
 from .._core.feedback import Update
-from .._core.meter import MeterState
+from .._core.meter import MeterState, seen
 from .._core.quota import Denied, MeterId, Quota, Quotas, Reservation, longest
 from .._core.runtime import clock, fork_aware, running_loop
 from ._base import PAGE, Counts, Entry, Store, Visit
@@ -75,7 +75,7 @@ class MemoryStore(Store, Counts):
                         return denied
                     break
             entries = reservation.entries = []
-            for quota in quotas:
+            for quota in reservation.quotas.with_entries:
                 meter, amount, lifetime = quota.meter, amounts[quota.unit], quota.lifetime
                 meter.used += amount
                 if quota.refundable:
@@ -99,8 +99,9 @@ class MemoryStore(Store, Counts):
         for quota in wanted:
             meter: MemoryMeter = quota.meter
             meter.expire(now)
-            claimed = meter.claimed_against(reservation)
-            if denied := meter.check(quota, amounts[quota.unit], headroom, now, claimed):
+            amount, claimed = amounts[quota.unit], meter.claimed_against(reservation)
+            denied = meter.check(quota, amount, headroom, now, claimed)
+            if denied := denied or meter.check_turn(quota, amount, headroom, now):
                 denials.append(denied)
         if denials:
             for quota in wanted if reservation.starving else ():
@@ -110,17 +111,21 @@ class MemoryStore(Store, Counts):
         for quota in wanted:
             if quota.meter.note_grant(quota, amounts[quota.unit], headroom, now):
                 reservation.mark = self._mark
+            if quota.meter.learned or quota.burst:
                 self._keep(quota.meter, now)
+        if reservation.mark and (server := reservation.quotas.server):
+            tokens = reservation.quotas.server_tokens
+            reservation.seen = seen(server.meter, tokens and tokens.meter)
         return None
 
-    def start(self, reservation: Reservation, margin: bool) -> None:
+    def start(self, reservation: Reservation, add_margin: bool) -> None:
         now = clock()
         with self._lock:
             for quota in reservation.quotas.windows:
                 meter, amount = quota.meter, reservation.counted[quota.unit]
-                expires = now + meter.per + (quota.margin if margin else 0)
+                expires = now + meter.per + (quota.margin if add_margin else 0)
                 cell = meter.newest
-                if expires - (quota.grain if margin else 0) > cell.expires:
+                if expires - (quota.grain if add_margin else 0) > cell.expires:
                     cell = self._add_cell(meter, expires, now)
                 cell.amount += amount
                 meter.pinned -= amount
@@ -148,12 +153,12 @@ class MemoryStore(Store, Counts):
 
     def charge(self, quotas: Quotas, amounts: Sequence[float]) -> Reservation:
         reservation = Reservation(quotas, amounts, None)
-        reservation.entries = [None] * len(quotas.all)
+        reservation.entries = [None] * len(quotas.with_entries)
         with self._lock:
             for quota in quotas.windows:
                 quota.meter.used += amounts[quota.unit]
                 quota.meter.pinned += amounts[quota.unit]
-            self.start(reservation, margin=True)
+            self.start(reservation, add_margin=True)
         return reservation
 
     def release(self, reservation: Reservation, quotas: Iterable[Quota]) -> None:
@@ -173,7 +178,7 @@ class MemoryStore(Store, Counts):
     def cancel(self, reservation: Reservation) -> None:
         quotas = reservation.quotas
         self.settle(reservation, [0] * len(reservation.reserved))
-        self.release(reservation, (*quotas.closing, *filter(None, [quotas.server])))
+        self.release(reservation, (*quotas.closing, *filter(None, [quotas.server, quotas.route])))
 
     def update(self, quota: Quota, update: Update) -> None:
         with self._lock:
@@ -209,14 +214,9 @@ class MemoryStore(Store, Counts):
             visit(states)
 
     def _add_cell(self, meter: MemoryMeter, expires: float, now: float) -> Cell:
-        cells = meter.cells
-        if not cells or now > self._sweep_by:
+        if not meter.cells or now > self._sweep_by:
             self._keep(meter, now)
-        while cells and cells[0].expires <= now:
-            meter.drop_oldest()
-        cell = meter.newest = Cell(expires)
-        cells.append(cell)
-        return cell
+        return meter.add_cell(expires, now)
 
     def _keep(self, meter: MemoryMeter | None, now: float) -> None:
         """Hold on to a meter that has something to remember, and see that a sweep is coming."""

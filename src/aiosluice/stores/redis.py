@@ -20,10 +20,10 @@ except ImportError as error:
 
 from .._core import feedback
 from .._core.errors import StoreUnavailable
-from .._core.meter import MeterState
-from .._core.quota import Denied, MeterId, Quota, Quotas
+from .._core.meter import Learned, MeterState
+from .._core.quota import Denied, MeterId, Quota, Quotas, Seen
 from . import _layout as layout
-from ._base import PAGE, Connection, Entry, SharedStore, StepResult, Take
+from ._base import PAGE, Connection, Entry, Granted, SharedStore, StepResult, Take
 
 __all__ = ["RedisStore"]
 
@@ -35,7 +35,8 @@ _CHANGES = {
     feedback.Remaining: "remaining",
     feedback.Answered: "answered",
     feedback.Pause: "pause",
-    feedback.Shrink: "shrink",
+    feedback.Spent: "spent",
+    feedback.Restrict: "restrict",
 }
 
 
@@ -59,7 +60,7 @@ class _Meter(NamedTuple):
 def _meter(name: str) -> _Meter:
     id = layout.meter_id(name)
     budget = layout.redis_budget(id.budget)
-    about = {"name": name, "per": id.per or False, "budget": budget}
+    about = {"name": name, "per": id.per or False, "budget": budget, "kind": id.kind}
     return _Meter(id, about, (*layout.redis_meter(name), layout.redis_index(budget)))
 
 
@@ -71,21 +72,23 @@ def _is_meter(name: str) -> bool:
 
 
 def _state(name: str, fields: dict[str, Any]) -> MeterState:
-    notes = dict(fields.pop("notes"))
-    numbers: dict[str, Any] = {field: _number(value) for field, value in fields.items()}
-    return MeterState(_meter(name).id, notes=notes, **numbers)
+    notes, learned = dict(fields.pop("notes")), Learned(**_numbers(fields.pop("learned")))
+    return MeterState(_meter(name).id, notes=notes, learned=learned, **_numbers(fields))
 
 
-def _number(value: float) -> float:
-    return inf if value >= 1e299 else value  # the script's JSON has no infinity
+def _numbers(fields: dict[str, Any]) -> dict[str, Any]:
+    """The script has a very large number in place of infinity."""
+    return {name: inf if isinstance(v, float) and v >= 1e299 else v for name, v in fields.items()}
 
 
-def _decision(take: Take, answer: Any, now: float) -> float | Denied | None:
-    if isinstance(answer, dict):
-        quota = take.reservation.quotas.all[answer["position"]]
-        numbers = answer["limit"], answer["wait"], answer["least_wait"]
-        return Denied(quota, answer["cause"], *map(_number, numbers))
-    return {"granted": 0.0, "marked": now, "not tried": None}[answer]
+def _decision(take: Take, answer: Any, now: float) -> Granted | Denied | None:
+    if not answer:
+        return None
+    if isinstance(answer, list):
+        marked, delay, *seen = answer
+        return Granted(now if marked else 0, delay, Seen(*seen))
+    quota = take.reservation.quotas.all[answer.pop("position")]
+    return Denied(quota, **_numbers(answer))
 
 
 class RedisStore(SharedStore):
@@ -235,11 +238,16 @@ class _Connection:
                     False if wanted.headroom is None else wanted.headroom,
                     waited,
                     wanted.starving,
+                    lead,
                 )
-                for id, wanted, waited, pinned in takes
+                for id, wanted, waited, pinned, lead in takes
             ],
             "quotas": [
-                [self._quota(quota, meter(quota.meter), pinned) for quota in quotas.all]
+                {
+                    "all": [self._quota(quota, meter(quota.meter), pinned) for quota in quotas.all],
+                    "server": meter(quotas.server.meter) if quotas.server else 0,
+                    "server_tokens": meter(tokens.meter) if (tokens := quotas.server_tokens) else 0,
+                }
                 for quotas, pinned in quota_sets
             ],
             "reads": [meter(name) for name in reads],
@@ -259,6 +267,8 @@ class _Connection:
             "limit": quota.limit,
             "assumed": quota.assumed,
             "probe": quota.probe,
+            "burst": quota.burst,
+            "margin": quota.margin,
             "headroom": quota.headroom,
             "ttl": entry.ttl,
             "pinned": int(entry.pinned),

@@ -8,15 +8,16 @@ import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
 from .._core.feedback import Update
-from .._core.meter import MeterState
-from .._core.quota import Denied, longest
-from ._base import PAGE, Connection, Entry, SharedStore, StepResult, Take
+from .._core.meter import MeterState, seen
+from .._core.quota import Denied, Seen, longest
+from ._base import PAGE, Connection, Entry, Granted, SharedStore, StepResult, Take
 from ._layout import SQLITE_CLOCK_TABLE, SQLITE_TABLES, VERSION, name_prefix, unknown_version
 from ._sqlite_clock import Instant, instant_after
 from ._sqlite_file import File
@@ -161,7 +162,7 @@ class _Connection:
                 meter(name).learn(change, now, now)
         blocked: set[str] = set()
         decisions = [self._decide(take, meter, blocked, now) for take in takes]
-        states = [meter(name).summary(now)._replace(notes=meter(name).notes()) for name in reads]
+        states = [replace(meter(name).summary(now), notes=meter(name).notes()) for name in reads]
         for changed in meters.values():
             changed.save()
         idle = "SELECT name FROM aiosluice_meters WHERE expires <= ? LIMIT ?"
@@ -173,21 +174,30 @@ class _Connection:
 
     def _decide(
         self, take: Take, meter: Callable[[str], SQLiteMeter], blocked: set[str], now: float
-    ) -> float | Denied | None:
+    ) -> Granted | Denied | None:
         reservation = take.reservation
         wanted = reservation.wanted()
         if any(quota.meter in blocked for quota in wanted):
             return None
-        checks = [meter(quota.meter).check_take(take, quota, now) for quota in wanted]
-        if denials := [denied for denied in checks if denied]:
+        amounts, headroom, quotas = reservation.reserved, reservation.headroom, reservation.quotas
+        denials = [d for q in wanted if (d := meter(q.meter).check_take(take, q, now))]
+        turns = [meter(q.meter).check_turn(q, amounts[q.unit], headroom, now) for q in wanted]
+        delay = max((turn.wait for turn in turns if turn), default=0)
+        if denials := denials + [turn for turn in turns if turn and turn.wait > take.lead]:
             denied = longest(denials)
             blocked.add(denied.quota.meter)
             return denied
-        mark = 0.0
+        before, mark = Seen(), 0.0
+        if quotas.server:
+            tokens = quotas.server_tokens and meter(quotas.server_tokens.meter)
+            before = seen(meter(quotas.server.meter), tokens)
         for quota in wanted:
-            granting, amount = meter(quota.meter), reservation.reserved[quota.unit]
-            granting.put(self._store.entry(take.id, quota, amount, pinned=take.pinned), now)
+            granting, amount = meter(quota.meter), amounts[quota.unit]
+            if not quota.burst:
+                granting.put(
+                    self._store.entry(take.id, quota, amount, pinned=take.pinned), now + delay
+                )
             granting.end_claim(take)
-            if granting.note_grant(quota, amount, reservation.headroom, now):
+            if granting.note_grant(quota, amount, headroom, now + delay):
                 mark = now
-        return mark
+        return Granted(mark, delay, before)

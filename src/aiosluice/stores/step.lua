@@ -1,11 +1,11 @@
 -- One atomic step: apply changes, decide takes, read meters. The rules and their names are those of
--- _core/meter.py. redis.py puts VERSION and STORED, the stored names, in front of this text.
+-- _core/meter.py and bucket.py. redis.py puts VERSION and STORED, the stored names, in front of this text.
 --
 -- KEYS: the layout, the index of budgets, then for each meter its hash, its expiry set and its
 -- budget's index. Any of them may have been evicted or overwritten. A meter that is not whole
 -- begins anew.
 local INF, EPSILON, LAST_SECOND = 1e300, 1e-9, 1e15
-local PROBE_INTERVAL, REMEMBER, PEAK_WINDOWS, REGROWTH = 1, 900, 3, 0.03
+local PROBE_INTERVAL, REMEMBER, PEAK_WINDOWS, TIMER_SLACK = 1, 900, 3, 0.002
 local CLAIM_AFTER, CLAIM_FOR, FARTHEST, PAGE_ENTRIES = 0.2, 0.25, 512, 2000
 local call, min, max, pack, unpacked = redis.call, math.min, math.max, cmsgpack.pack, cmsgpack.unpack
 local step = cjson.decode(ARGV[1])
@@ -25,7 +25,12 @@ end
 
 local function new_learned()
   return { expires = 0, announced = 0, paused_until = 0, remaining = INF, cap = INF,
-    probe_at = 0, heard_at = 0, stated = false, share = 1, shrunk_at = 0 }
+    probe_at = 0, heard_at = 0, stated = false, total = 0,
+    allowed = INF, window = 0, pace = INF, in_flight = INF, lesson = "" }
+end
+
+local function new_bucket()
+  return { level = 0, since = now, rate = 1 }
 end
 
 local function is_like(value, example)
@@ -54,6 +59,8 @@ local function unpack_meter(text)
   local m = from_stored(saved, STORED.meter, new_meter())
   local learned, claim = saved[STORED.meter.learned], saved[STORED.meter.claim]
   m.learned = learned and from_stored(learned, STORED.learned, new_learned())
+  if learned and (learned[STORED.version_1_share] or 1) < 1 then m.learned.allowed = learned[STORED.version_1_share] * m.limit end
+  m.bucket = saved[STORED.meter.bucket] and from_stored(saved[STORED.meter.bucket], STORED.bucket, new_bucket())
   m.claim = claim and from_stored(claim, STORED.claim, { id = "", amount = 0, rank = 0, expires = 0 })
   return m
 end
@@ -61,6 +68,7 @@ end
 local function pack_meter(m)
   local saved = to_stored(m, STORED.meter)
   saved[STORED.meter.learned] = m.learned and to_stored(m.learned, STORED.learned)
+  saved[STORED.meter.bucket] = m.bucket and to_stored(m.bucket, STORED.bucket)
   saved[STORED.meter.claim] = m.claim and to_stored(m.claim, STORED.claim)
   return pack(saved)
 end
@@ -101,7 +109,7 @@ local function load(i)
   local saved, size = call("HGET", hash, STORED.state), call("ZCARD", set)
   assert(call("HLEN", hash) == (saved and size + 1 or 0) and (saved or size == 0))
   local m = saved and unpack_meter(saved) or new_meter()
-  m.hash, m.set, m.index, m.per = hash, set, KEYS[3 * i + 2], step.meters[i].per
+  m.hash, m.set, m.index, m.per, m.kind = hash, set, KEYS[3 * i + 2], step.meters[i].per, step.meters[i].kind
   local expired, ids, sign = call("ZCOUNT", set, "-inf", clock), {}, -1
   if 2 * expired >= size then -- it is less work to add up the entries that remain
     m.used, m.pinned, m.open = 0, 0, 0
@@ -111,7 +119,7 @@ local function load(i)
   end
   for _, id in ipairs(ids) do count(m, listed(m, id), sign) end
   assert(not m.damaged)
-  if m.learned and m.learned.expires <= now then m.learned = nil end
+  if m.learned and m.learned.expires <= now then m.learned, m.bucket = nil, nil end
   return m, expired, #ids
 end
 
@@ -141,15 +149,16 @@ local function put(m, id, amount, ttl, pinned, open, note, since)
 end
 
 local function time_to_free(m, amount)
-  if not m.per then return INF end
+  local window = m.per or (m.learned and m.learned.window or 0)
+  if window == 0 then return INF end
   local from, size = 0, 4
   while true do
     local page = call("ZRANGE", m.set, from, from + size - 1, "WITHSCORES")
-    if #page == 0 then return m.per end
+    if #page == 0 then return window end
     for i = 1, #page, 2 do
       local entry, wait = listed(m, page[i]), min(INF, page[i + 1] - now)
       amount, from = amount - entry[AMOUNT] * (1 - entry[PINNED]), from + 1
-      if amount <= EPSILON or from == FARTHEST then return entry[PINNED] == 1 and min(wait, m.per) or wait end
+      if amount <= EPSILON or from == FARTHEST then return entry[PINNED] == 1 and min(wait, window) or wait end
     end
     size = 64
   end
@@ -164,17 +173,37 @@ local function notes_of(m)
   return notes
 end
 
+---- A bucket ----
+
+local function level_at(b, at)
+  return max(min(b.level, 0), b.level - b.rate * max(0, at - b.since))
+end
+
+local function empty_at(b)
+  return b.since + max(0, b.level) / b.rate
+end
+
+local function time_until(b, level)
+  return b.level - level > EPSILON and b.since + (b.level - level) / b.rate - now or 0
+end
+
+local function add_to_bucket(b, amount, at, rate, delay)
+  local level = level_at(b, at)
+  b.since = level > EPSILON and max(b.since, at) or delay < 0 and max(empty_at(b), at + delay) or at + delay
+  b.level, b.rate = level + amount, rate
+end
+
+local function correct_bucket(m, reserved, used)
+  local b, amount = m.bucket, used - reserved
+  if not b or amount == 0 then return end
+  b.level, b.since = max(m.per and 0 or min(0, amount), level_at(b, now) + amount), max(b.since, now)
+end
+
 ---- The rules ----
 
 local function limit_for(m, quota)
   local limit, announced = min(INF, quota.limit), m.learned and m.learned.announced or 0
   return announced > 0 and (quota.assumed or announced < limit) and announced or limit
-end
-
-local function share(m)
-  local learned = m.learned
-  if not learned or learned.share == 1 or not m.per then return 1 end
-  return min(1, learned.share + REGROWTH * ((now - learned.shrunk_at) / m.per) ^ 3)
 end
 
 local function room_to_leave(m, headroom, limit, room)
@@ -183,81 +212,137 @@ local function room_to_leave(m, headroom, limit, room)
   return usual, now < m.peak_until and usual < m.peak and m.peak <= room and m.peak or usual
 end
 
--- Gives the cause, the wait and the least wait, or nothing if the amount fits.
+local function under_cap(m)
+  return m.learned and m.learned.window > 0 and m.pinned or m.used
+end
+
+local function denied(cause, limit, wait, least_wait)
+  return { cause = cause, limit = limit, wait = wait, least_wait = least_wait }
+end
+
 local function check(m, quota, amount, headroom, claimed)
-  local learned, limit, part = m.learned, limit_for(m, quota), share(m)
-  if amount > limit then return "never", INF, INF end
+  local learned, limit = m.learned, limit_for(m, quota)
+  local most = quota.burst > 0 and quota.burst or limit
+  if amount > most then return denied("never", most, INF, INF) end
+  if quota.burst > 0 then return nil end
   if learned and now < learned.paused_until then
-    return "server", learned.paused_until - now, learned.paused_until - now
+    return denied("server", limit, learned.paused_until - now, learned.paused_until - now)
   end
-  local allowed = max(limit * part, amount)
-  local usual, spare = room_to_leave(m, headroom, limit, allowed - amount)
+  local allowed = learned and max(min(limit, learned.allowed), amount) or limit
+  local usual, spare = room_to_leave(m, headroom, min(limit, allowed), allowed - amount)
   local over = m.used + amount + spare + claimed - allowed
   if over > EPSILON then
     local firm = m.used - m.open + amount + usual - limit
     local least = m.per and firm > EPSILON and time_to_free(m, firm) or 0
-    return part < 1 and least == 0 and "server" or "count", time_to_free(m, over), least
+    return denied(allowed < limit and least == 0 and "learned" or "count", limit, time_to_free(m, over), least)
   end
-  over = learned and now < learned.probe_at and m.used + amount + spare - learned.cap or 0
-  if over > EPSILON then
-    local wait = min(learned.probe_at - now, over <= m.used and time_to_free(m, over) or INF)
-    return "server", wait, (m.pinned > EPSILON or m.open > EPSILON) and 0 or wait
+  if not learned then return nil end
+  if m.pinned + amount > learned.in_flight + EPSILON then return denied("learned", limit, INF, 0) end
+  over = under_cap(m) + amount + spare - learned.cap
+  if now < learned.probe_at and over > EPSILON then
+    local wait = min(learned.probe_at - now, over <= m.used and learned.window == 0 and time_to_free(m, over) or INF)
+    return denied("server", limit, wait, (m.pinned > EPSILON or m.open > EPSILON) and 0 or wait)
   end
 end
 
-local function note_grant(m, quota, amount, headroom)
+local function check_turn(m, quota, amount, headroom)
+  if not m.bucket then return nil end
+  local room = quota.burst > 0 and quota.burst - amount or 0
+  if headroom and headroom * quota.burst <= room then room = room - headroom * quota.burst end
+  local wait = time_until(m.bucket, room)
+  if wait <= 0 then return nil end
+  return denied(quota.burst > 0 and "count" or "learned", limit_for(m, quota), wait, quota.unit == 1 and wait or 0)
+end
+
+local function note_grant(m, quota, amount, headroom, at)
   if not headroom and m.per and quota.headroom > 0 and amount > max(1, quota.headroom * m.limit) then
-    if now >= m.peak_until or amount > m.peak then m.peak = amount end
-    if amount >= 0.9 * m.peak then m.peak_until = now + PEAK_WINDOWS * m.per end
+    if at >= m.peak_until or amount > m.peak then m.peak = amount end
+    if amount >= 0.9 * m.peak then m.peak_until = at + PEAK_WINDOWS * m.per end
+  end
+  if quota.burst > 0 then
+    m.bucket = m.bucket or new_bucket()
+    add_to_bucket(m.bucket, amount, at, limit_for(m, quota) / m.per, quota.margin)
+  elseif m.bucket then
+    add_to_bucket(m.bucket, amount, at, m.bucket.rate, -TIMER_SLACK)
   end
   if quota.probe and not m.learned then
     m.learned = new_learned()
-    m.learned.expires, m.learned.remaining, m.learned.cap = now + REMEMBER, 0, 0
+    m.learned.expires, m.learned.remaining, m.learned.cap = at + REMEMBER, 0, 0
   end
-  if m.learned and m.learned.probe_at <= now then m.learned.probe_at = now + PROBE_INTERVAL end
+  if m.learned and m.learned.probe_at <= at then m.learned.probe_at = at + PROBE_INTERVAL end
   return m.learned ~= nil
 end
 
-local updates = {}
+local function set_remaining(m, remaining, stated)
+  m.learned.remaining, m.learned.stated = min(INF, remaining), stated
+  m.learned.cap = min(INF, remaining + under_cap(m) - m.pinned)
+end
+
+local updates, kept = {}, 0
 
 function updates.remaining(m, learned, mark, remaining, reset, limit)
   if limit > 0 then learned.announced = limit end
   if mark >= learned.heard_at or remaining < learned.remaining then
-    learned.remaining, learned.heard_at, learned.stated = remaining, now, true
-    learned.probe_at = now + reset
+    set_remaining(m, remaining, true)
+    learned.heard_at, learned.probe_at = now, now + reset
   end
 end
 
-function updates.answered(m, learned, mark, more)
+function updates.answered(m, learned, mark, success)
   if learned.stated and learned.remaining >= 1 then
-    learned.remaining = learned.remaining - 1
-  elseif more > 0 and mark >= learned.heard_at then
-    learned.remaining = min(INF, learned.remaining + (learned.heard_at > 0 and min(more, 1) or more))
-    learned.stated = false
+    set_remaining(m, learned.remaining - 1, true)
+  elseif success and mark >= learned.heard_at then
+    set_remaining(m, learned.remaining + 1, false)
   end
 end
 
-function updates.pause(m, learned, seconds)
+function updates.pause(m, learned, seconds, resume_at_once)
   learned.paused_until = max(learned.paused_until, now + seconds)
-  learned.probe_at, learned.remaining, learned.heard_at, learned.stated = learned.paused_until, 0, now, false
+  if not resume_at_once then
+    set_remaining(m, 0, false)
+    learned.heard_at, learned.probe_at = now, learned.paused_until
+  end
 end
 
-function updates.shrink(m, learned, part)
-  learned.share, learned.shrunk_at = min(part, share(m)), now
+function updates.spent(m, learned, reserved, used, age)
+  learned.total = learned.total + used
+  correct_bucket(m, reserved, used)
+  if used > 0 and age < learned.window then
+    kept = kept + 1
+    put(m, clock .. ":" .. kept, used, learned.window - age, false, false, "", 0)
+  end
+end
+
+function updates.restrict(m, learned, allowed, window, pace, in_flight, lesson)
+  learned.allowed, learned.window, learned.lesson = min(INF, allowed), window, lesson
+  learned.pace, learned.in_flight = min(INF, pace), min(INF, in_flight)
+  if min(learned.pace, learned.in_flight) < INF and not learned.stated then learned.remaining = INF end
+  if not m.per then set_remaining(m, learned.remaining, learned.stated) end
+  m.bucket = learned.pace < INF and (m.bucket or new_bucket()) or nil
+  if m.bucket then m.bucket.rate = learned.pace end
 end
 
 local function learn(m, kind, ...)
+  if kind == "spent" and m.per then return correct_bucket(m, ...) end
   local learned = m.learned or new_learned()
   m.learned = learned
   updates[kind](m, learned, ...)
-  if kind ~= "shrink" then learned.cap = learned.remaining + m.used - m.pinned end
-  learned.expires = max(now, learned.probe_at) + max(REMEMBER, 4 * (m.per or 0))
+  learned.expires = max(now, learned.probe_at, learned.paused_until) + max(REMEMBER, 4 * (m.per or learned.window))
+end
+
+local function needed_until(m)
+  return max(m.peak_until, m.learned and m.learned.expires or 0, m.bucket and empty_at(m.bucket) or 0)
 end
 
 local function state(m, notes)
   local learned = m.learned or new_learned()
-  return { used = m.used, open = m.open, limit = m.limit, announced = learned.announced, share = share(m),
-    cap = learned.cap, paused = max(0, learned.paused_until - now), notes = notes }
+  local used = m.bucket and m.kind == "bucket" and level_at(m.bucket, now) or m.used
+  return { used = used, pinned = m.pinned, open = m.open, limit = m.limit, now = now, learned = learned,
+    paused = max(0, learned.paused_until - now), notes = notes }
+end
+
+local function total(m)
+  return m and m.pinned + (m.learned and m.learned.total or 0) or 0
 end
 
 ---- Deciding a take ----
@@ -268,45 +353,53 @@ local meters = {}
 local function check_take(m, quota, id, amount, headroom, waited, starving)
   local claim, rank = m.claim, now - waited + (headroom and 1e9 or 0)
   local outranked = claim and now < claim.expires and claim.id ~= id and claim.rank < rank
-  local cause, wait, least_wait = check(m, quota, amount, headroom, outranked and claim.amount or 0)
-  local blocked = cause and cause ~= "never" and waited >= CLAIM_AFTER
+  local denial = check(m, quota, amount, headroom, outranked and claim.amount or 0)
+  local blocked = denial and denial.cause ~= "never" and waited >= CLAIM_AFTER
   if (blocked or (starving and m.per)) and not outranked then
     m.claim = { id = id, amount = amount, rank = rank, expires = now + CLAIM_FOR }
   end
   m.limit = limit_for(m, quota)
-  return cause and { cause = cause, limit = m.limit, wait = wait, least_wait = least_wait }
+  return denial
 end
 
-local function is_longer(denied, other)
-  return denied.least_wait > other.least_wait or (denied.least_wait == other.least_wait and denied.wait > other.wait)
+local function is_longer(denial, other)
+  return denial.least_wait > other.least_wait or (denial.least_wait == other.least_wait and denial.wait > other.wait)
 end
 
-local function decide(quotas, id, amounts, headroom, waited, starving)
-  local wanted, longest = {}, nil
-  for position, quota in ipairs(quotas) do
+-- Gives false if the take was not tried, a denial, or a list: whether it is marked, its delay, and
+-- for an HTTP call the fields of `Seen`.
+local function decide(quotas, id, amounts, headroom, waited, starving, lead)
+  local wanted, longest, delay = {}, nil, 0
+  for position, quota in ipairs(quotas.all) do
     if amounts[quota.unit] > 0 then
-      if meters[quota.meter].blocked then return "not tried" end
+      if meters[quota.meter].blocked then return false end
       quota.position, wanted[#wanted + 1] = position - 1, quota
     end
   end
   -- A client may send a step again after losing its reply.
-  if wanted[1] and call("HEXISTS", meters[wanted[1].meter].hash, id) == 1 then return "marked" end
-  for _, quota in ipairs(wanted) do
-    local denied = check_take(meters[quota.meter], quota, id, amounts[quota.unit], headroom, waited, starving)
-    if denied and (not longest or is_longer(denied, longest)) then longest, denied.position = denied, quota.position end
-  end
-  if longest then
-    meters[quotas[longest.position + 1].meter].blocked = true
-    return longest
-  end
-  local decision = "granted"
+  if wanted[1] and call("HEXISTS", meters[wanted[1].meter].hash, id) == 1 then return { true, 0 } end
   for _, quota in ipairs(wanted) do
     local m, amount = meters[quota.meter], amounts[quota.unit]
-    add(m, id, { amount, quota.pinned, quota.open, "" }, quota.ttl)
-    if m.claim and m.claim.id == id then m.claim = nil end
-    if note_grant(m, quota, amount, headroom) then decision = "marked" end
+    local denial, turn = check_take(m, quota, id, amount, headroom, waited, starving), check_turn(m, quota, amount, headroom)
+    if turn and turn.wait > lead then denial = denial or turn elseif turn then delay = max(delay, turn.wait) end
+    if denial and (not longest or is_longer(denial, longest)) then longest, denial.position = denial, quota.position end
   end
-  return decision
+  if longest then
+    meters[quotas.all[longest.position + 1].meter].blocked = true
+    return longest
+  end
+  local granted, server = { false, delay }, meters[quotas.server]
+  if server then
+    granted = { false, delay, server.pinned, total(server), total(meters[quotas.server_tokens]),
+      server.learned ~= nil and server.learned.lesson ~= "" }
+  end
+  for _, quota in ipairs(wanted) do
+    local m, amount = meters[quota.meter], amounts[quota.unit]
+    if quota.burst == 0 then add(m, id, { amount, quota.pinned, quota.open, "" }, quota.ttl + delay) end
+    if m.claim and m.claim.id == id then m.claim = nil end
+    if note_grant(m, quota, amount, headroom, now + delay) then granted[1] = true end
+  end
+  return granted
 end
 
 ---- The step ----
@@ -362,7 +455,7 @@ end
 
 local budgets = {}
 for i, m in ipairs(meters) do
-  local ends = math.ceil(max(m.expires, m.peak_until, m.learned and m.learned.expires or 0, now + CLAIM_FOR))
+  local ends = math.ceil(max(m.expires, needed_until(m), now + CLAIM_FOR))
   ends = min(ends, LAST_SECOND)
   if m.damaged then
     discard(i)
