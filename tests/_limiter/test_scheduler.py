@@ -9,12 +9,11 @@ from support import about, now, run_virtual, start, virtual
 
 from aiosluice import MemoryStore, NeverFits, Rate, Slots, WaitTooLong
 from aiosluice._core.limits import Scope
-from aiosluice._limiter import ServerLimiter, next_rank
+from aiosluice._limiter import LimiterOptions, Server, ServerLimiter, next_rank
 
 
 def limiter(store, name, *limits):
-    options = {"headroom": 0, "margin": 0, "pace": None, "max_queue": None, "on_event": None}
-    return ServerLimiter(limits, store, name, server_scope=(), **options)
+    return ServerLimiter(limits, store, name, Server(), LimiterOptions(headroom=0, margin=0))
 
 
 async def acquire(*limiters, requests=1, rank=None, max_wait=None, key=None):
@@ -24,7 +23,7 @@ async def acquire(*limiters, requests=1, rank=None, max_wait=None, key=None):
 
 async def winner(*limiters, **options):
     grant = await acquire(*limiters, **options)
-    grant.close(start_windows=True)
+    grant.close()
     return grant.quotas.budget
 
 
@@ -70,7 +69,7 @@ def test_calls_go_by_rank_whatever_their_arrival_and_key(ranks, keys):
 
         holder = await acquire(gate)
         calls = [await start(one(*pair)) for pair in zip(ranks, keys, strict=True)]
-        holder.close(start_windows=True)
+        holder.close()
         await asyncio.gather(*calls)
         return served
 

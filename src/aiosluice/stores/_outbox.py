@@ -69,7 +69,7 @@ class Outbox(Counts):
         id = reservation.entries.id
         with self._lock:
             for quota in reservation.wanted():
-                if quota in reservation.quotas.windows:
+                if quota.per and not quota.burst:
                     self._leases.pop((quota.meter, id), None)
                     amount = reservation.counted[quota.unit]
                     ttl = quota.per + (quota.margin if add_margin else 0)

@@ -115,7 +115,7 @@ class MemoryStore(Store, Counts):
                 self._keep(quota.meter, now)
         if reservation.mark and (server := reservation.quotas.server):
             tokens = reservation.quotas.server_tokens
-            reservation.seen = seen(server.meter, tokens and tokens.meter)
+            reservation.seen = seen(server.meter, tokens.meter if tokens else None)
         return None
 
     def start(self, reservation: Reservation, add_margin: bool) -> None:

@@ -189,7 +189,7 @@ class _Connection:
             return denied
         before, mark = Seen(), 0.0
         if quotas.server:
-            tokens = quotas.server_tokens and meter(quotas.server_tokens.meter)
+            tokens = meter(quotas.server_tokens.meter) if quotas.server_tokens else None
             before = seen(meter(quotas.server.meter), tokens)
         for quota in wanted:
             granting, amount = meter(quota.meter), amounts[quota.unit]
