@@ -125,11 +125,12 @@ class Waiter:
         """Stop its timer and give the call any outcome. False if the call is not listening."""
         future = self.future
         if (loop := future.get_loop()) is not running_loop():
+            listening = not future.done()  # once the outcome is sent, it may complete the future
             try:
                 loop.call_soon_threadsafe(self.resume, outcome)
             except RuntimeError:  # its loop has closed
                 return False
-            return not future.done()
+            return listening
         if self.timer:
             self.timer.cancel()
         if outcome is None or future.done():
