@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .common import PEERS, installed
 
-SECTIONS = ("quota", "fitting", "cpu", "session", "stores")
+SECTIONS = ("quota", "real_limiters", "fitting", "cpu", "session", "stores")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 
@@ -41,7 +41,8 @@ def parse(arguments):
     option("--windows", 3, "quota, stores: windows to run for")
     option("--max-tokens", 1000, "quota: the max_tokens of a chat call that sets one")
     option("--prompt-chars", 1200, "quota, stores: characters in a prompt")
-    option("--callers", 50, "quota, stores: concurrent callers")
+    option("--seconds", 60, "real_limiters: seconds to run for")
+    option("--callers", 50, "quota, real_limiters, stores: concurrent callers")
     option("--latency", 0.05, "quota, stores: mean seconds each way, for a window of 60 s")
     option("--rounds", 5, "cpu, session, stores: rounds to take the best of")
     option("--scale", 1.0, "cpu, session, stores: multiplies the number of calls timed")
@@ -65,7 +66,7 @@ def block(name):
 def machine():
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-    packages = ["aiosluice", "aiohttp", *filter(installed, ["httpx2", *PEERS])]
+    packages = ["aiosluice", "aiohttp", *filter(installed, ["httpx2", "botocore", *PEERS])]
     return (
         f"Measured on {model[1] if model else platform.machine()}, {os.cpu_count()} cores, "
         f"{platform.system()}, {platform.python_implementation()} {platform.python_version()}; "

@@ -188,13 +188,10 @@ async def memory(calls, keys):
         tracemalloc.stop()
 
 
-def compare(title, costs, targets):
+def compare(title, costs):
     ours = costs["aiosluice"].cpu
-    rows = [
-        (name, cost.micros, f"{ours / cost.cpu:.3g}", targets.get(name, ""))
-        for name, cost in costs.items()
-    ]
-    return table((title, "CPU µs a call", "aiosluice ÷ this", "Target"), rows)
+    rows = [(name, cost.micros, f"{ours / cost.cpu:.3g}") for name, cost in costs.items()]
+    return table((title, "CPU µs a call", "aiosluice ÷ this"), rows)
 
 
 def run(options):
@@ -208,13 +205,12 @@ def run(options):
     for name, contender in ("pyrate-limiter", enter_pyrate), ("limits", enter_limits):
         if installed(name):
             contenders[name] = partial(contender, scaled(2000, options))
-    yield compare("`async with limiter:`", best(contenders, rounds), {"aiolimiter": "at most 1.5"})
+    yield compare("`async with limiter:`", best(contenders, rounds))
 
     contenders = {"aiosluice": partial(settle_ours, calls), STACK: partial(settle_stack, calls)}
     if installed("token-throttle"):
         contenders["token-throttle"] = partial(settle_token_throttle, scaled(300, options))
-    targets = {STACK: "at most 1.5", "token-throttle": "under 0.01"}
-    yield compare("Reserve and settle", best(contenders, rounds), targets)
+    yield compare("Reserve and settle", best(contenders, rounds))
 
     limit = scaled(500, options)
     few, many = 40 * limit, 400 * limit
@@ -227,30 +223,28 @@ def run(options):
     contenders["aiolimiter", few] = partial(drain, AsyncLimiter, few, limit)
     costs = best(contenders, min(rounds, 3), ManualLoop)
     rows = []
-    for name, count, base, target in [
-        ("aiosluice", few, "aiolimiter", "at most 0.5"),
-        ("aiosluice", many, "aiosluice", "near 1"),
-        ("aiolimiter", few, "aiolimiter", ""),
-        ("bare futures", few, "aiolimiter", ""),
-        ("bare futures", many, "bare futures", ""),
+    for name, count, base in [
+        ("aiosluice", few, "aiolimiter"),
+        ("aiosluice", many, "aiosluice"),
+        ("aiolimiter", few, "aiolimiter"),
+        ("bare futures", few, "aiolimiter"),
+        ("bare futures", many, "bare futures"),
     ]:
         cost = costs[name, count]
         ratio = f"{cost.cpu / costs[base, few].cpu:.2f} of {base} at {few:,}"
-        rows.append((name, f"{count:,}", cost.micros, ratio, target))
-    yield table(("Draining a queue", "Waiters", "CPU µs each", "Ratio", "Target"), rows)
+        rows.append((name, f"{count:,}", cost.micros, ratio))
+    yield table(("Draining a queue", "Waiters", "CPU µs each", "Ratio"), rows)
 
     crowd = scaled(10_000, options)
     costs = best({n: partial(settle_ours, 2 * calls, n) for n in (1, 100, crowd)}, rounds)
     rows = [
-        (f"{keys:,}", cost.micros, f"{cost.cpu / costs[1].cpu:.2f}", "near 1" if keys > 1 else "")
-        for keys, cost in costs.items()
+        (f"{keys:,}", cost.micros, f"{cost.cpu / costs[1].cpu:.2f}") for keys, cost in costs.items()
     ]
-    yield table(("Active keys", "CPU µs a call", "Ratio to one key", "Target"), rows)
+    yield table(("Active keys", "CPU µs a call", "Ratio to one key"), rows)
 
     rows = []
     for count, keys in (500, 1), (5 * crowd, 1), (5 * crowd, 100), (crowd, crowd):
         with asyncio.Runner(loop_factory=ManualLoop) as runner:
             full, idle = runner.run(memory(count, keys))
-        target = "under 300; near 0" if keys < count else "near 0 when idle"
-        rows.append((f"{count:,}", f"{keys:,}", f"{full / count:,.0f}", f"{idle:,}", target))
-    yield table(("Calls in the window", "Keys", "Bytes a call", "Bytes once idle", "Target"), rows)
+        rows.append((f"{count:,}", f"{keys:,}", f"{full / count:,.0f}", f"{idle:,}"))
+    yield table(("Calls in the window", "Keys", "Bytes a call", "Bytes once idle"), rows)

@@ -58,4 +58,4 @@ def run(options):
         )
         rows.append((name, f"{plain[0]:,}", f"{late[0]:,}", early[1], late[1], early[2] + late[2]))
     header = "Answers", "Calls, not fitted", "Calls, fitted", f"Repeated in {short} windows"
-    yield table((*header, f"Repeated in {long} (target: under 5%)", "429s, cut or lost"), rows)
+    yield table((*header, f"Repeated in {long}", "429s, cut or lost"), rows)

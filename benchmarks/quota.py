@@ -209,12 +209,6 @@ def in_virtual_time(work):
         return runner.run(work)
 
 
-def target(result):
-    if result.client == FITTED:
-        return "90% of the quota, no 429, none lost"
-    return "no 429, none lost" if result.client == "aiosluice" else ""
-
-
 def run(options):
     results = race(options)
     yield (
@@ -231,8 +225,8 @@ def run(options):
     elif options.write:
         yield "The chart is left out: matplotlib is not installed."
     for work, group in itertools.groupby(results, lambda result: result.work):
-        rows = [(r.client, r.done, f"{r.share:.0%}", r.refused, r.lost, target(r)) for r in group]
-        yield table((work, "Calls done", "Share of quota", "429s", "Lost", "Target"), rows)
+        rows = [(r.client, r.done, f"{r.share:.0%}", r.refused, r.lost) for r in group]
+        yield table((work, "Calls done", "Share of quota", "429s", "Lost"), rows)
 
     if not installed("looptime"):
         yield "The run beside another program is left out: looptime is not installed."

@@ -124,13 +124,13 @@ def run(options):
         rows = []
         for name, (bare, ours) in pairs.items():
             share, added = f"{bare.wall / ours.wall:.0%}", f"{(ours.cpu - bare.cpu) * 1e6:.0f}"
-            rows.append((name, bare.rate, ours.rate, added, share, "at least 85%"))
-        header = ("Bare calls/s", "Gated calls/s", "CPU µs added", "Share of bare", "Target")
+            rows.append((name, bare.rate, ours.rate, added, share))
+        header = ("Bare calls/s", "Gated calls/s", "CPU µs added", "Share of bare")
         yield table((f"{CALLERS} callers", *header), rows)
 
         rows = []
         for name, kilobytes, calls in ("1 kB", 1, 2000), ("100 kB", 100, 500), ("1 MB", 1000, 64):
             bare, ours = pair(through_aiohttp, calls, 1000 * kilobytes)
             each = f"{ours.cpu * 1e6 / kilobytes:.1f}"
-            rows.append((name, bare.micros, ours.micros, each, "no rise" if rows else ""))
-        yield table(("Prompt", "Bare CPU µs", "Gated CPU µs", "Gated µs a kB", "Target"), rows)
+            rows.append((name, bare.micros, ours.micros, each))
+        yield table(("Prompt", "Bare CPU µs", "Gated CPU µs", "Gated µs a kB"), rows)

@@ -73,7 +73,7 @@ async def share_a_quota(stores, processes, options):
                 lost = sum(tally["lost"] for tally in await hear(pipes))
         used = [call.tokens for call in server.log if call.status == 200 and call.at < end]
         share = max(len(used) / options.requests, sum(used) / options.tokens) / options.windows
-        return name, processes, f"{share:.1%}", server.statuses[429], lost, "95% or more, no 429"
+        return name, processes, f"{share:.1%}", server.statuses[429], lost
 
     all_ready = asyncio.Barrier(len(stores))
     return await asyncio.gather(*(team(name, fresh()) for name, fresh in stores.items()))
@@ -120,16 +120,15 @@ def speed(stores, options):
     peer, rows = costs.get(LIMITS), []
     for name in stores:
         ratio = f"{peer.wall / costs[name].wall:.2f}" if peer else ""
-        target = "at least 2" if name == "Redis" else ""
-        rows.append((f"aiosluice, {name}", costs[name].rate, ratio, target))
-    rows += [(LIMITS, peer.rate, "1.00", "")] if peer else []
-    yield table((f"{callers} callers", "Calls/s", "Ratio to `limits`", "Target"), rows)
+        rows.append((f"aiosluice, {name}", costs[name].rate, ratio))
+    rows += [(LIMITS, peer.rate, "1.00")] if peer else []
+    yield table((f"{callers} callers", "Calls/s", "Ratio to `limits`"), rows)
 
     rows = []
     for name in stores:
         empty, full = costs[name].wall * 1e6, costs[name, "full"].wall * 1e6
-        rows.append((name, f"{empty:.0f}", f"{full:.0f}", f"{full / empty:.2f}", "near 1"))
-    header = ("µs a call, empty window", f"With {entries:,} entries", "Ratio", "Target")
+        rows.append((name, f"{empty:.0f}", f"{full:.0f}", f"{full / empty:.2f}"))
+    header = ("µs a call, empty window", f"With {entries:,} entries", "Ratio")
     yield table(("Store", *header), rows)
 
 
@@ -148,5 +147,5 @@ def run(options):
         rows = []
         for processes in options.processes:
             rows += asyncio.run(share_a_quota(stores, processes, options))
-        yield table(("Store", "Processes", "Share of quota", "429s", "Lost", "Target"), rows)
+        yield table(("Store", "Processes", "Share of quota", "429s", "Lost"), rows)
         yield from speed(stores, options)

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TABLES = {"quota": 5, "fitting": 1, "cpu": 5, "session": 2, "stores": 3}
+TABLES = {"quota": 5, "real_limiters": 1, "fitting": 1, "cpu": 5, "session": 2, "stores": 3}
 TINY = "--per 1 --windows 1 --requests 10 --callers 2 --processes 2 --scale 0.002 --rounds 1"
+TINY += " --seconds 1"
 
 
 def test_every_section_rewrites_its_tables_and_nothing_else(tmp_path):
@@ -31,6 +32,8 @@ def test_every_section_rewrites_its_tables_and_nothing_else(tmp_path):
     for peer in "aiolimiter", "pyrate-limiter", "limits", "token-throttle":
         assert (f"| {peer} |" in sections["quota"]) != (f"{peer} is left out" in sections["quota"])
 
-    lost = r"% \| \d+ \| (\d+) \|.*no 429"  # on so short a window, a stall can draw a 429
-    assert re.findall(lost, sections["quota"]) == ["0"] * 5
+    lost = r"% \| \d+ \| (\d+) \|\n"  # on so short a window, a stall can draw a 429
+    assert re.findall(rf"\| aiosluice.*{lost}", sections["quota"]) == ["0"] * 5
     assert set(re.findall(lost, sections["stores"])) == {"0"}
+    told = r"\| \d+% / [\d.]+% / (\d+) \|.*"
+    assert set(re.findall(told, sections["real_limiters"])) == {"0"}
