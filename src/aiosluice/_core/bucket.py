@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 _EPSILON = 1e-9
+_TICK = 1e-6  # seconds. A shared store's times are epoch times, which are no more exact than this.
 
 
 @dataclass(slots=True)
@@ -34,7 +35,7 @@ class Bucket:
         that comes a little late keep its turn.
         """
         level = self.level_at(now)
-        if level > _EPSILON:
+        if level > max(_EPSILON, self.rate * _TICK):
             self.since = max(self.since, now)
         else:
             self.since = max(self.empty_at(), now + delay) if delay < 0 else now + delay

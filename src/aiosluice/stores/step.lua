@@ -4,7 +4,7 @@
 -- KEYS: the layout, the index of budgets, then for each meter its hash, its expiry set and its
 -- budget's index. Any of them may have been evicted or overwritten. A meter that is not whole
 -- begins anew.
-local INF, EPSILON, LAST_SECOND = 1e300, 1e-9, 1e15
+local INF, EPSILON, TICK, LAST_SECOND = 1e300, 1e-9, 1e-6, 1e15
 local PROBE_INTERVAL, REMEMBER, PEAK_WINDOWS, TIMER_SLACK = 1, 900, 3, 0.002
 local CLAIM_AFTER, CLAIM_FOR, FARTHEST, PAGE_ENTRIES = 0.2, 0.25, 512, 2000
 local call, min, max, pack, unpacked = redis.call, math.min, math.max, cmsgpack.pack, cmsgpack.unpack
@@ -189,7 +189,7 @@ end
 
 local function add_to_bucket(b, amount, at, rate, delay)
   local level = level_at(b, at)
-  b.since = level > EPSILON and max(b.since, at) or delay < 0 and max(empty_at(b), at + delay) or at + delay
+  b.since = level > max(EPSILON, b.rate * TICK) and max(b.since, at) or delay < 0 and max(empty_at(b), at + delay) or at + delay
   b.level, b.rate = level + amount, rate
 end
 
