@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .common import PEERS, installed
 
-SECTIONS = ("quota", "fitting", "cpu", "session", "stores")
+SECTIONS = ("quota", "fitting", "estimate", "cpu", "session", "stores")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 
@@ -43,6 +43,7 @@ def parse(arguments):
     option("--prompt-chars", 1200, "quota, stores: characters in a prompt")
     option("--callers", 50, "quota, stores: concurrent callers")
     option("--latency", 0.05, "quota, stores: mean seconds each way, for a window of 60 s")
+    option("--seed", 1, "estimate: chooses the prompts, the answers and the delays")
     option("--rounds", 5, "cpu, session, stores: rounds to take the best of")
     option("--scale", 1.0, "cpu, session, stores: multiplies the number of calls timed")
     parser.add_argument(

@@ -29,8 +29,10 @@ class TestPricing:
             (CHAT, chat(max_tokens=None), 16_384),
             (CHAT, chat(max_tokens="many"), 16_384),
             (CHAT, chat(max_tokens=100), 100),
-            (CHAT, chat(max_completion_tokens=100, n=3), 300),
-            ("/v1/responses", {"model": "m", "input": "hi", "max_output_tokens": 70}, 70),
+            (CHAT, chat(max_tokens=100, n=3), 300),
+            (CHAT, chat(max_completion_tokens=100), 16_384),
+            (CHAT, chat(max_completion_tokens=20_000), 20_000),
+            ("/v1/responses", {"model": "m", "input": "hi", "max_tokens": 70}, 70),
             ("/v1/responses", {"model": "m", "input": "hi"}, 16_384),
             ("/v1/embeddings", {"model": "m", "input": ["hi", "there"]}, 0),
             ("/v1/messages/count_tokens", chat(), 0),
@@ -42,7 +44,7 @@ class TestPricing:
         assert found.amounts == {"requests": 1, "tokens": found.prompt + ceiling}
 
     @pytest.mark.parametrize(
-        ("char", "tokens"), [("a", 500), ("я", 1000), ("漢", 1500), ("\ud800", 500)]
+        ("char", "tokens"), [("a", 500), ("я", 1350), ("漢", 2200), ("\ud800", 500)]
     )
     def test_the_first_guess_by_script(self, char, tokens):
         assert quote(chat(char * 1000)).prompt == about(tokens, 10)
@@ -57,6 +59,18 @@ class TestPricing:
             {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{data}"}},
         ]
         assert quote(chat(parts), attachment_tokens=100).prompt == about(300, 30)
+
+    def test_another_spelling_of_the_ceiling_counts_if_the_user_says_so(self):
+        fields = "max_tokens", "max_completion_tokens"
+        assert quote(chat(max_completion_tokens=100), ceiling_fields=fields).ceiling == 100
+        with pytest.raises(ValueError, match="ceiling_fields"):
+            providers.userbot(ceiling_fields=())
+
+    def test_base64_is_an_attachment_unless_it_is_where_text_goes(self):
+        data = base64.b64encode(random.Random(0).randbytes(30_000)).decode()
+        for message in {"images": [data]}, {"result": data}, {"content": [{"file_id": "f"}]}:
+            assert quote({"messages": [message], "max_tokens": 1}).prompt == about(1000, 10)
+        assert quote(chat(data, max_tokens=1)).prompt >= 20_000
 
     def test_a_tokenizer_replaces_the_guess(self):
         assert quote(chat("word " * 500), tokenizer=lambda text: len(text.split())).prompt == about(

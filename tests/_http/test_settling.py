@@ -135,9 +135,11 @@ class TestSettling:
             Userbot(chars_per_token=chars_per_token) as server,
             session(providers.userbot(), server) as api,
         ):
-            await ask(api, "a" * 3000, max_tokens=5)
-            estimate = api.quote("POST", CHAT, json=chat("b" * 9000)).prompt
-            assert 9000 / chars_per_token <= estimate <= 1.1 * 9000 / chars_per_token
+            for calls, most in (1, 1.6), (20, 1.2):
+                for _ in range(calls):
+                    await ask(api, "a" * 3000, max_tokens=5)
+                estimate = api.quote("POST", CHAT, json=chat("b" * 9000)).prompt
+                assert 1 <= estimate / (9000 / chars_per_token) <= most
             assert api.quote("POST", CHAT, json=chat("漢" * 1000)).prompt >= 1500
 
     @pytest.mark.parametrize("first", [True, False])
@@ -151,9 +153,19 @@ class TestSettling:
             await ask(api, max_tokens=500)
             assert await used(api) == 42
 
-    @pytest.mark.parametrize(("reports", "estimate"), [([20_000], 30), ([2000, 2000], 2000)])
+    @pytest.mark.parametrize(
+        ("reports", "least", "most"),
+        [
+            ([20_000], 1, 30),
+            ([2000] * 2, 2000, 3000),
+            ([2000, 50_000], 2000, 3000),
+            ([2000] * 30, 2000, 2300),
+            ([30_000, 30_000, 9], 9, 40),
+            ([2**32 - 1] * 3, 1, 30),
+        ],
+    )
     async def test_tokens_that_the_server_adds_are_expected_only_if_they_recur(
-        self, reports, estimate
+        self, reports, least, most
     ):
         async with (
             serve(lambda _, n: reply(200, {"usage": {"prompt_tokens": reports[n]}})) as server,
@@ -161,7 +173,7 @@ class TestSettling:
         ):
             for _ in reports:
                 await ask(api, max_tokens=5)
-            assert api.quote("POST", CHAT, json=chat()).prompt == about(estimate, 15)
+            assert least <= api.quote("POST", CHAT, json=chat()).prompt <= most
 
     @pytest.mark.parametrize(("restamp", "left"), [(False, 0), (True, 12)])
     async def test_where_a_generation_calls_window_begins(self, restamp, left):

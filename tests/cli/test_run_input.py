@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from aiosluice.cli import cli
 from aiosluice.cli.run.inputs import Calls, Recipe
 from aiosluice.cli.run.table import Table
+from aiosluice.providers import Tokens
 
 ROOT = Path(__file__).parents[2]
 BASE = "http://127.0.0.1:9"  # never contacted
@@ -18,7 +19,7 @@ CSV = ["--model", "m", "--prompt", "{text}"]
 
 def read(path, prompt=None, *, id_column=None, header_line=None, encoding="utf-8", url=None):
     table = prompt and Table(prompt, id_column, header_line, skip_empty=True)
-    recipe = Recipe(BASE, url, "m", 20, "max_tokens", table)
+    recipe = Recipe(BASE, url, "m", 20, Tokens(), table)
     with closing(Calls(path, encoding, recipe, lambda *_, **__: None)) as calls:
         return list(calls)
 

@@ -99,9 +99,5 @@ class Attempt:
         if usage:
             return self._pricing.final(self.grant.reserved, usage, certain)
         if complete and self._pricing.streams:
-            self._origin.history.warn_once(
-                "A stream from %s ended without usage, so its whole reservation stands. "
-                'Ask for it with "stream_options": {"include_usage": true}.',
-                self._origin.provider.name,
-            )
+            self._pricing.warn_of_no_usage()
         return None

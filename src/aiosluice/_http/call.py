@@ -15,7 +15,6 @@ from .._limiter import LONGEST_PAUSE, next_rank
 from ..providers import Reply, Request
 from ..providers._base import may_have_run
 from ..providers._headers import Headers
-from ..providers._usage import UsageReader
 from .attempt import Attempt
 from .failure import Failure, json_object
 from .options import CallOptions
@@ -158,7 +157,7 @@ class Call(Generic[R]):
         else:
             attempt.replied(Feedback("rejected" if status < 500 else "failed", readings))
         if status < 300 and self.pricing.metered:
-            attempt.reader = UsageReader()
+            attempt.reader = self.pricing.usage_reader()
 
     async def _was_cut(self, attempt: Attempt, response: R) -> bool:
         """Whether a `max_tokens` of our own choosing cut the answer, which ends the attempt."""
@@ -188,6 +187,8 @@ class Call(Generic[R]):
     async def _failed(self, attempt: Attempt, failure: Failure, response: R | None) -> bool:
         """Carry out the retry decision. True to send again; False to hand over what came."""
         origin, limiter, model = self._origin, self._origin.limiter, self.pricing.model
+        if failure.verdict == "throttled" and self.pricing.explains_refusal():
+            failure = failure._replace(verdict="oversized")
         self._took_effect |= failure.verdict == "failed"
         decision = self._decide(attempt, failure)
         if failure.verdict in ("throttled", "crowded"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from math import inf
 from time import monotonic
 from typing import Any
@@ -13,9 +14,9 @@ from yarl import URL
 from .._core.recent import Recent
 from .._core.runtime import log
 from .._limiter import ServerLimiter, Status
-from ..providers import Provider, Retry
+from ..providers import Provider, Retry, Tokens
+from ..providers._estimator import Estimator
 from ..providers._fitting import Fit
-from ..providers._prompts import Calibration
 from ..stores import Store
 from .streaks import FailureStreaks
 
@@ -28,7 +29,8 @@ class History:
     """Shared by every client of one budget in this process."""
 
     def __init__(self) -> None:
-        self.calibrations: Recent[tuple[str | None, int], Calibration] = Recent()
+        self.estimators: Recent[object, Estimator] = Recent()
+        self.cached_prefixes: Recent[int, float] = Recent()
         self.fits: Recent[str | None, Fit] = Recent()
         self.streaks = FailureStreaks()
         self.repeats = self.repeated_tokens = 0
@@ -54,6 +56,7 @@ class Origin:
         self.history = store.in_process((History, name), History)
         units, rules = self.limiter.units, provider.tokens
         self.default_amounts = units.overlay(units.defaults, rules.reserve(0, 0) if rules else {})
+        self.endpoint = lru_cache(256)((rules or Tokens()).endpoint)
         token_limits = [limit.limit for limit in provider.limits if limit.unit == "tokens"]
         self.most_tokens = min(token_limits, default=inf)
         self.windows_start_late = bool(rules and rules.restamp)

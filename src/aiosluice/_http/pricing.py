@@ -5,16 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil, inf
+from math import ceil
+from typing import Any
 
 from .._core.errors import NeverFits
-from .._core.text import describe, figure
-from ..providers import Request, Usage
+from .._core.runtime import clock
+from ..providers import Endpoint, Request, Tokens, Usage
+from ..providers._caching import Prefixes
+from ..providers._endpoints import CEILINGS, ceiling_of, whole_number
+from ..providers._estimator import Estimator
 from ..providers._fitting import Fit
-from ..providers._prompts import Calibration, Prompt, ceiling_of, generates, measure, whole_number
+from ..providers._prompts import Prompt, measure
 from ..providers._usage import UsageReader
+from . import advice
 from .origin import Origin
 
+_NO_TOKENS = Endpoint("request")
 _CUT = re.compile(rb'"finish_reason"\s*:\s*"length"')
 
 
@@ -40,23 +46,22 @@ class Pricing:
         tokens: float | None,
         cost: Mapping[str, float] | None,
     ) -> None:
-        provider, units = origin.provider, origin.limiter.units
-        self._origin, self._units, self._rules = origin, units, provider.tokens
+        provider, units, rules = origin.provider, origin.limiter.units, origin.provider.tokens
+        self._origin, self._units, self._rules = origin, units, rules
         self._most, self.model = origin.most_tokens, model
         self.prompt: Prompt | None = None  # None if the call's tokens are not ours to estimate
         self.fit: Fit | None = None
+        self._prefixes: Prefixes | None = None  # set if the call asks for its prompt to be cached
         self.generates = self.unbounded = self.streams = False
         self.estimate = self.ceiling = 0  # as last priced; the ceiling is that of one choice
         self.choices = 1
         if request.size and request.size > provider.max_body:
-            raise NeverFits(
-                f"has a body of {request.size:,} bytes but {provider.name} allows "
-                f"{figure(provider.max_body)}. Send less at a time.",
-                unit="bytes",
-                needed=request.size,
-                limit=provider.max_body,
-            )
-        base = origin.default_amounts
+            raise advice.body_too_large(provider, request.size)
+        endpoint = origin.endpoint(request.method, request.url.path) if rules else _NO_TOKENS
+        self._endpoint, base = endpoint, origin.default_amounts
+        if endpoint.spends == "nothing":
+            # It has no model, so that its reply's headers and 429s are not taken for a model's.
+            base, self.model = [0.0] * len(base), None
         if provider.cost and (declared := provider.cost(request)):
             base = units.given(base, None, None, declared)
         if tokens is not None or cost:
@@ -64,39 +69,82 @@ class Pricing:
         if not units.all_have_defaults:
             units.require_all(base)
         self._base = base
-        if self._rules:
-            self._read(request, tokens is None and not (cost and "tokens" in cost))
-        self.metered = bool(self.prompt or (self._rules and any(base[1:])))  # its usage is wanted
+        self._body: dict[str, Any] = request.body if isinstance(request.body, dict) else {}
+        if rules and endpoint.spends != "nothing":
+            self._read(rules, request, tokens is None and not (cost and "tokens" in cost))
+        self.metered = bool(self.prompt or (rules and any(base[1:])))  # its usage is wanted
 
-    def _read(self, request: Request, estimate: bool) -> None:
-        rules, history = self._rules, self._origin.history
-        assert rules
-        body = request.body if isinstance(request.body, dict) else {}
-        if self.model is None and isinstance(body.get("model"), str):
-            self.model = body["model"]
-        self.generates = request.method == "POST" and generates(request.url.path, body)
-        self.streams = bool(body.get("stream"))
+    def _read(self, rules: Tokens, request: Request, estimate: bool) -> None:
+        body, endpoint = self._body, self._endpoint
+        if self.model is None:
+            model = endpoint.model or body.get("model")
+            self.model = model if isinstance(model, str) else None
+        if endpoint.spends == "request":
+            return
+        self.generates = endpoint.spends == "answer" or (
+            endpoint.spends == "unknown"
+            and (
+                "messages" in body or ceiling_of(body, CEILINGS + rules.ceiling_fields) is not None
+            )
+        )
+        self.streams = endpoint.streams or bool(body.get("stream"))
         if not estimate or not (body or self.generates):
             return
-        self.prompt = measure(body, rules.tokenizer)
-        if not body and request.size:  # a file or a form, which we do not read
-            self.prompt = Prompt(request.size / 2, 0, -1, 0)
+        if body or not request.size:
+            self.prompt = measure(body, rules.tokenizer)
+        else:  # a file or a form, which we do not read
+            self.prompt = Prompt(request.size / 2, 0, request.size)
+        self._estimator = self._estimator_for(self.prompt)
+        if rules.cache and (blocks := rules.cache(body, self.model)):
+            self._prefixes = Prefixes(blocks, self.model, self._origin.history.cached_prefixes)
+            self._tails = {0: self.prompt}
         if self.generates:
-            ceiling = ceiling_of(body)
-            self.unbounded = ceiling is None
-            self.ceiling = rules.ceiling if ceiling is None else ceiling
-            if "n" in body:
-                self.choices = whole_number(body["n"]) or 1
-            if rules.fit and self.unbounded and not self.streams and "messages" in body:
-                self.fit = history.fits.get(self.model) or history.fits.add(self.model, Fit())
+            self._read_ceiling(rules)
+
+    def _read_ceiling(self, rules: Tokens) -> None:
+        body = self._body
+        if "n" in body:
+            self.choices = whole_number(body["n"]) or 1
+        ceiling = ceiling_of(body, rules.ceiling_fields)
+        if ceiling is not None:
+            self.ceiling = ceiling
+            return
+        # A spelling that the server may not read can raise the default, but cannot lower it.
+        other = ceiling_of(body, CEILINGS)
+        self.unbounded, self.ceiling = True, max(rules.ceiling, other or 0)
+        if rules.fit and other is None and self._can_fit():
+            fits = self._origin.history.fits
+            self.fit = fits.get(self.model) or fits.add(self.model, Fit())
+
+    def _can_fit(self) -> bool:
+        return not self.streams and "messages" in self._body
+
+    def _estimator_for(self, prompt: Prompt) -> Estimator:
+        estimators, key = self._origin.history.estimators, (self.model, prompt.fields, prompt.media)
+        if known := estimators.get(key):
+            return known
+        assert self._rules
+        attachment = self._rules.attachment if prompt.attachments else 0
+        return estimators.add(key, Estimator(attachment, counted=bool(self._rules.tokenizer)))
+
+    def _tail(self, cached: int) -> Prompt:
+        """What is left of the prompt when this many of its blocks are read from the cache."""
+        assert self._prefixes and self._rules and self.prompt
+        if cached not in self._tails:
+            tail = measure({"content": self._prefixes.after(cached)}, self._rules.tokenizer)
+            tail.fields = self.prompt.fields
+            self._tails[cached] = tail
+        return self._tails[cached]
 
     def amounts(self) -> Sequence[float]:
         prompt, rules = self.prompt, self._rules
         if not prompt or not rules:
             return self._base
-        known = self._origin.history.calibrations.get((self.model, prompt.script))
-        text = known.estimate(prompt.guess) if known else prompt.guess
-        self.estimate = ceil(text) + prompt.attachments * rules.attachment
+        estimator = self._estimator
+        if self._prefixes:
+            prompt = self._tail(self._prefixes.cached(clock()))
+            estimator = self._estimator_for(prompt)
+        self.estimate = ceil(estimator.estimate(prompt))
         if self.fit:
             taken = self.estimate if self.estimate < self._most else self._least()
             room = max(1, min(rules.ceiling, (self._most - taken) / self.choices))
@@ -122,57 +170,56 @@ class Pricing:
             self.fit.ended(id(self))
 
     def warn_if_unbounded(self) -> None:
-        if self.fit or not self.ceiling:
-            return
-        name, most = self._origin.provider.name, self._origin.most_tokens
-        at_once = f" and at most {figure(most // self.ceiling)} such calls run at once"
-        self._origin.history.warn_once(
-            "A call to %s sets no max_tokens, so it reserves %s tokens%s. Set max_tokens%s.",
-            name,
-            figure(self.ceiling),
-            at_once if most < inf else "",
-            ", or use fit_max_tokens=True" if name == "userbot" else "",
-        )
+        rules, origin = self._rules, self._origin
+        if rules and rules.ceiling and not self.fit:
+            field, most = rules.ceiling_field(self._endpoint), origin.most_tokens
+            text = advice.no_ceiling(origin.provider, field, self._body, most, self._can_fit())
+            origin.history.warn_once(text)
+
+    def warn_of_no_usage(self) -> None:
+        text = advice.no_usage(self._origin.provider, self._endpoint, self._body)
+        self._origin.history.warn_once(text)
+
+    def _unavoidable(self) -> Prompt:
+        """The part of the prompt that is charged even if the server has cached all that it may."""
+        assert self.prompt
+        return self._tail(self._prefixes.cacheable) if self._prefixes else self.prompt
 
     def _least(self) -> int:
-        """The prompt's size at the most optimistic."""
-        prompt = self.prompt
-        assert prompt and self._rules
-        known = self._origin.history.calibrations.get((self.model, prompt.script))
-        if known and not self._rules.tokenizer:
-            return ceil(min(0.8 * known.slope * prompt.guess, 1.5 * prompt.least))
-        return ceil(prompt.least)
+        return ceil(self._estimator.least(self._unavoidable()))
+
+    def _exceeds_limit(self, prompt: int, ceiling: int) -> bool:
+        assert self._rules
+        return self._rules.reserve(prompt, ceiling).get("tokens", 0) > self._most
 
     def check(self) -> None:
         """Raise `NeverFits` only if the call is too large even on an optimistic estimate."""
-        if not self.prompt or not self._rules:
-            return
         ceiling = self.ceiling * self.choices
-        if self.estimate + ceiling <= self._most:
+        if not self.prompt or self.estimate + ceiling <= self._most:
             return
-        prompt = self._least()
-        needed = self._rules.reserve(prompt, ceiling).get("tokens", 0)
-        if needed > self._most:
-            raise self._never_fits(needed, prompt, ceiling)
+        if self._exceeds_limit(prompt := self._least(), ceiling):
+            raise self._never_fits(prompt, ceiling)
 
-    def _never_fits(self, needed: float, prompt: int, ceiling: int) -> NeverFits:
-        assert self._rules
-        provider, most = self._origin.provider, self._most
-        per = min(
-            (limit for limit in provider.limits if limit.unit == "tokens"),
-            key=lambda limit: limit.limit,
-        ).per
-        parts = f"{prompt:,} prompt {'+' if needed == prompt + ceiling else 'or'} {ceiling:,}"
-        parts += " default max_tokens" if self.unbounded else " max_tokens"
-        room = int((most - prompt if needed == prompt + ceiling else most) // self.choices)
-        shorten = prompt >= most or room < 1 or self.fit
-        return NeverFits(
-            f"needs {figure(needed)} tokens {f'({parts}) ' if ceiling else ''}but {provider.name} "
-            f"allows {describe(most, 'tokens', per).replace(' tokens', '')}. "
-            + ("Shorten the prompt." if shorten else f"Set max_tokens to {room:,} or less."),
-            unit="tokens",
-            needed=needed,
-            limit=most,
+    def explains_refusal(self) -> bool:
+        """Whether the call is probably larger than the whole limit, so that waiting cannot help."""
+        if not self.prompt:
+            return False
+        prompt = min(self.estimate, ceil(self._estimator.likely(self._unavoidable())))
+        return self._exceeds_limit(prompt, 0 if self.fit else self.ceiling * self.choices)
+
+    def _never_fits(self, prompt: int, ceiling: int) -> NeverFits:
+        rules = self._rules
+        assert rules
+        given = (f for f in rules.ceiling_fields if ceiling_of(self._body, [f]) == self.ceiling)
+        return advice.too_many_tokens(
+            self._origin.provider,
+            self._most,
+            prompt=prompt,
+            ceiling=ceiling,
+            choices=self.choices,
+            field=next(given, rules.ceiling_field(self._endpoint)),
+            by_default=self.unbounded,
+            fitted=bool(self.fit),
         )
 
     def narrow(self, error: NeverFits) -> bool:
@@ -189,14 +236,19 @@ class Pricing:
             self.model, amounts, self.estimate, self.ceiling * self.choices, self.unbounded
         )
 
+    def usage_reader(self) -> UsageReader:
+        assert self._rules
+        return UsageReader(self._rules.usage_fields, self._rules.translate_usage)
+
     def final(self, reserved: Sequence[float], usage: Usage, certain: bool) -> Sequence[float]:
         """Learn from a reply's usage, and give what the call is charged."""
-        rules, prompt, history = self._rules, self.prompt, self._origin.history
+        rules = self._rules
         assert rules
-        if prompt and prompt.guess and usage.prompt and not prompt.attachments:
-            kind = self.model, prompt.script
-            known = history.calibrations.get(kind) or history.calibrations.add(kind, Calibration())
-            known.learn(prompt.guess, usage.prompt)
+        # A server cannot have admitted more than the whole limit, so such a report teaches nothing.
+        if self.prompt and usage.prompt - usage.cached <= self._most:
+            self._estimator.learn(self.prompt, usage.prompt)
+        if self._prefixes:
+            self._prefixes.note_reply(bool(usage.cached or usage.cache_written))
         used = self._units.overlay(reserved, rules.settle(usage, self.model))
         return used if certain and rules.refund else list(map(max, used, reserved))
 
@@ -211,7 +263,7 @@ class Pricing:
     def was_cut(self, body: bytes) -> bool:
         """Learn from a fitted call's answer. True if our own ceiling cut it."""
         assert self.fit and self._rules
-        reader = UsageReader()
+        reader = self.usage_reader()
         reader.feed(body)
         usage, _ = reader.result(True)
         length = ceil(usage.completion / self.choices) if usage and usage.completion else None
@@ -222,7 +274,7 @@ class Pricing:
         tokens = usage.total if usage else self.estimate + self.ceiling * self.choices
         if (self.ceiling + 1) * self.choices + self.estimate > self._most:
             ceiling = self._rules.ceiling * self.choices
-            raise self._never_fits(self.estimate + ceiling, self.estimate, ceiling)
+            raise self._never_fits(self.estimate, ceiling)
         self.fit.cut(id(self), tokens, self.ceiling)
         self._origin.history.repeats += 1
         self._origin.history.repeated_tokens += tokens

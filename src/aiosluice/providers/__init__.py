@@ -4,6 +4,9 @@ from .._core.feedback import Reading
 from ._anthropic import anthropic
 from ._backresto import backresto
 from ._base import Auth, Jobs, Provider, Reply, Request, Retry, Tokens, Verdict, judge
+from ._caching import Block
+from ._endpoints import Endpoint
+from ._gemini import gemini
 from ._openai import openai
 from ._samsa import samsa
 from ._usage import Usage
@@ -11,6 +14,8 @@ from ._userbot import userbot, userbot_platform
 
 __all__ = [
     "Auth",
+    "Block",
+    "Endpoint",
     "Jobs",
     "Provider",
     "Reading",
@@ -22,6 +27,7 @@ __all__ = [
     "Verdict",
     "anthropic",
     "backresto",
+    "gemini",
     "judge",
     "openai",
     "samsa",

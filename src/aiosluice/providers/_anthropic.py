@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from math import inf
+from typing import Any
 
 from ._base import Auth, Provider, Reply, Tokens, Verdict, published
+from ._caching import Block
+from ._endpoints import model_calls_only
 from ._openai import judge_as_sdk
 from ._usage import Usage
 
@@ -24,8 +27,42 @@ def _reserve(prompt: int, ceiling: int) -> Mapping[str, float]:
     return {"tokens": prompt, "output_tokens": min(1, ceiling)}
 
 
+def _charges_cache_reads(model: str | None) -> bool:
+    return "3-5-haiku" in (model or "")
+
+
+def _listed(value: Any) -> list[Any] | tuple[Any, ...]:
+    return value if isinstance(value, list | tuple) else [value] if value else []
+
+
+def _lifetime(part: Any) -> float:
+    control = part.get("cache_control") if isinstance(part, dict) else None
+    return 0 if not isinstance(control, dict) else 3600 if control.get("ttl") == "1h" else 300
+
+
+def _content(part: Any) -> Any:
+    """A block without its mark, which moves from turn to turn. Text is the same in either form."""
+    if not isinstance(part, dict):
+        return part
+    if part.get("type") == "text":
+        return part.get("text")
+    return {name: value for name, value in part.items() if name != "cache_control"}
+
+
+def _blocks(body: Mapping[str, Any], model: str | None) -> list[Block]:
+    parts = [*_listed(body.get("tools")), *_listed(body.get("system"))]
+    for message in _listed(body.get("messages")):
+        parts += _listed(message.get("content") if isinstance(message, dict) else None)
+    lifetimes = [*map(_lifetime, parts)]
+    if parts and (whole := _lifetime(body)):  # A mark on the body stands for one on its last block.
+        lifetimes[-1] = whole
+    if not any(lifetimes) or _charges_cache_reads(model):
+        return []
+    return [*map(Block, map(_content, parts), lifetimes)]
+
+
 def _settle(usage: Usage, model: str | None) -> Mapping[str, float]:
-    free = 0 if "3-5-haiku" in (model or "") else usage.cached
+    free = 0 if _charges_cache_reads(model) else usage.cached
     return {"tokens": usage.prompt - free, "output_tokens": usage.completion}
 
 
@@ -48,7 +85,13 @@ def anthropic(
         published(tokens, inf, per, "tokens", "account", "model"),
         published(output_tokens, inf, per, "output_tokens", "account", "model"),
         auth=auth,
-        tokens=Tokens(tokenizer=tokenizer, reserve=_reserve, settle=_settle),
+        tokens=Tokens(
+            tokenizer=tokenizer,
+            reserve=_reserve,
+            settle=_settle,
+            endpoint=model_calls_only,
+            cache=_blocks,
+        ),
         window=per,
         resend=True,
         judge=_judge,

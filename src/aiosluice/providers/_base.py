@@ -11,8 +11,10 @@ from yarl import URL
 
 from .._core.feedback import Reading
 from .._core.limits import Limit, Rate, check_number, check_scope
+from ._caching import Block
+from ._endpoints import CEILINGS, Endpoint, openai_style
 from ._headers import Headers, read_budget
-from ._usage import Usage
+from ._usage import Translate, Usage
 
 Verdict = Literal[
     "answer",  # hand it to the caller
@@ -97,7 +99,7 @@ def total_used(usage: Usage, model: str | None) -> Mapping[str, float]:
 
 @dataclass(frozen=True)
 class Tokens:
-    """How a model API counts tokens."""
+    """How a model API counts tokens, and where it keeps them. A dot in a field name descends."""
 
     ceiling: int = 0  # reserved for the answer when the call sets no `max_tokens`
     refund: bool = True  # what was reserved and not used is given back
@@ -111,10 +113,32 @@ class Tokens:
     settle: Callable[[Usage, str | None], Mapping[str, float]] = field(
         default=total_used, repr=False
     )
+    # From a request's method and path to what it spends. Its answers are remembered.
+    endpoint: Callable[[str, str], Endpoint] = field(default=openai_style, repr=False)
+    ceiling_fields: tuple[str, ...] = CEILINGS  # where the server reads a ceiling, the usual first
+    usage_fields: tuple[str, ...] = ("usage",)  # where a reply or an event has its usage
+    # From the vendor's usage object to one with the names of OpenAI or Anthropic.
+    translate_usage: Translate | None = field(default=None, repr=False)
+    # Where cache reads are free: from a body and its model to its blocks, if it asks for caching.
+    cache: Callable[[Mapping[str, Any], str | None], Sequence[Block]] | None = field(
+        default=None, repr=False
+    )
+    fit_option: str | None = None  # how the preset's users turn `fit` on, for a warning to quote
 
     def __post_init__(self) -> None:
         check_number("ceiling", self.ceiling, zero=not self.fit)
         check_number("attachment", self.attachment)
+        for name in ("ceiling_fields", "usage_fields"):
+            given = getattr(self, name)
+            fields = (given,) if isinstance(given, str) else tuple(given)
+            if not fields or not all(isinstance(each, str) and each for each in fields):
+                raise ValueError(f"{name} must name one field or more: {given!r}")
+            object.__setattr__(self, name, fields)
+
+    def ceiling_field(self, endpoint: Endpoint) -> str:
+        """The field in which a call to this endpoint should set its ceiling."""
+        own = endpoint.ceiling_field
+        return own if own and own in self.ceiling_fields else self.ceiling_fields[0]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from math import inf
 
 from ._base import Auth, Provider, Reply, Tokens, Verdict, judge, may_have_run, published
+from ._endpoints import model_calls_only
 
 _OVERLOADED = 529
 _SPENT = (
@@ -62,7 +63,14 @@ def openai(
         published(requests, inf, per, "requests", "account", "model"),
         published(tokens, inf, per, "tokens", "account", "model"),
         auth=auth,
-        tokens=Tokens(refund=False, tokenizer=tokenizer, reserve=_larger),
+        tokens=Tokens(
+            refund=False,
+            tokenizer=tokenizer,
+            reserve=_larger,
+            endpoint=model_calls_only,
+            # The newer models refuse `max_tokens`, so it does not come first.
+            ceiling_fields=("max_completion_tokens", "max_output_tokens", "max_tokens"),
+        ),
         window=per,
         resend=True,
         judge=_judge,

@@ -1,4 +1,4 @@
-"""Reading a model call's request: what it sends, what it may generate, and a first estimate."""
+"""Measuring what a model call sends: its text, its token ids and its attachments."""
 
 from __future__ import annotations
 
@@ -6,117 +6,144 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from string import ascii_letters
 from typing import Any
 
-CEILINGS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_OPTIONS = frozenset(
+    {"model", "max_tokens", "user", "metadata", "stream_options", "stop", "encoding_format"}
+)
 _SCHEMAS = frozenset({"tools", "functions", "response_format", "text"})
 _CONTENT = (list, str, dict, tuple)
-_FILES = frozenset({"data", "file_data"})
-_OPTIONS = frozenset(
-    {*CEILINGS, "model", "user", "metadata", "stream_options", "stop", "encoding_format"}
-)
+_LABELS = frozenset({"role", "type", "cache_control"})
 _IMAGES = ("image", "image_url", "input_image")
-_GENERATES = ("/completions", "/messages", "/responses")
-_READS_ONLY = ("/embeddings", "/moderations", "/count_tokens", "/input_tokens", "/rerank")
+# The server reads these fields as text, even if they hold base64.
+_TEXTS = frozenset({"content", "text", "input", "prompt", "system", "instructions", "output"})
+_FILES = frozenset({"data", "file_data"})
+_LINKS = frozenset({"file_id", "file_url", "file_uri", "fileUri"})
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]{128}")
+_LONG = 2000  # characters, below which base64 in an unknown field is cheap enough as text
+
+_SAMPLE = 100  # about this many characters, evenly spaced, tell a text's kind
+_ENGLISH, _LETTER, _SPACE, _SYMBOL = range(4)
+# The class of each byte. English is told by its "h", "w" and "y". Any character outside ASCII has
+# become "?" by then, and counts as a letter.
+_CLASSES = bytes(
+    _ENGLISH
+    if c in "hwy"
+    else _LETTER
+    if c in ascii_letters + "?"
+    else _SPACE
+    if c <= " "
+    else _SYMBOL
+    for c in map(chr, range(256))
+)
 
 
 @dataclass(slots=True)
 class Prompt:
-    guess: float  # pessimistic tokens, attachments aside
-    least: float  # optimistic tokens
-    script: int  # 0 for Latin text, higher the more of it lies outside
-    attachments: int
+    """The three sizes are those of the text alone, in tokens."""
 
-
-@lru_cache(256)
-def _generates_by_path(path: str) -> bool | None:
-    path = path.rstrip("/")
-    return not path.endswith(_READS_ONLY) and (path.endswith(_GENERATES) or None)
-
-
-def generates(path: str, body: dict[str, Any]) -> bool:
-    known = _generates_by_path(path)
-    return "messages" in body or not body.keys().isdisjoint(CEILINGS) if known is None else known
-
-
-def whole_number(value: Any) -> int | None:
-    """A count from a JSON document, which may hold anything."""
-    kind = type(value)
-    return int(value) if (kind is int or kind is float) and 0 <= value < 10**15 else None
-
-
-def ceiling_of(body: dict[str, Any]) -> int | None:
-    highest = None
-    for name in CEILINGS:
-        if name in body and (ceiling := whole_number(body[name])) is not None:
-            highest = max(ceiling, highest) if highest else ceiling
-    return highest
+    guess: float  # pessimistic
+    least: float  # optimistic
+    most: float  # no tokenizer gives more
+    kind: tuple[int, ...] = ()  # texts of one kind have about the same tokens for each character
+    ids: int = 0  # tokens that were sent as numbers, and so need no estimate
+    attachments: int = 0
+    # The server adds about the same input to calls with the same fields, tools and media.
+    fields: tuple[str, ...] = ()
+    media: tuple[str, ...] = ()
 
 
 def measure(body: dict[str, Any], tokenizer: Callable[[str], int] | None) -> Prompt:
-    """Guess two characters a token, and half a token more for each extra byte of UTF-8."""
     texts: list[str] = []
-    pending: list[Any] = []
-    structure = attachments = 0
+    fields: list[str] = []
+    media: list[str] = []
+    pending: list[tuple[str, Any]] = []
+    structure = ids = 0
     for name, value in body.items():
-        if name in _OPTIONS or not value:
+        if name in _OPTIONS or not isinstance(value, _CONTENT):
             continue
-        if name in _SCHEMAS:
+        fields.append(name)
+        if name == "messages" and type(value) is list:
+            for message in value:  # Plain text with a role is the usual case, and is taken at once.
+                content = type(message) is dict and len(message) == 2 and message.get("content")
+                if type(content) is str and content[:5] != "data:":
+                    texts.append(content)
+                    structure += 4
+                else:
+                    pending.append((name, message))
+        elif name not in _SCHEMAS:
+            pending.append((name, value))
+        elif value:
             texts.append(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str))
-        elif isinstance(value, _CONTENT):
-            pending.append(value)
-    for value in pending:  # which grows as it is read
+            fields += _tool_types(value)
+    for name, value in pending:  # which grows as it is read
         if isinstance(value, str):
-            if value[:5] == "data:" and ";base64," in value[:200]:
-                attachments += 1
+            if medium := _medium(name, value):
+                media.append(medium)
             else:
                 texts.append(value)
         elif isinstance(value, dict):
             if "type" in value and value["type"] in _IMAGES:
-                attachments += 1
+                media.append("image")
                 continue
             structure += 2 * len(value)
-            for name, item in value.items():
-                if name in _FILES and isinstance(item, str) and _BASE64.match(item):
-                    attachments += 1
-                elif name != "role" and name != "type":
-                    pending.append(item)
-        elif isinstance(value, _CONTENT):
-            pending += value
-        else:  # a number, such as a token's id
+            pending += [item for item in value.items() if item[0] not in _LABELS]
+        elif not isinstance(value, _CONTENT):
             structure += 1
+        elif value and type(value[0]) is int and name in ("input", "prompt"):
+            ids += len(value)
+        else:
+            pending += [(name, element) for element in value]
+
     text = "\n".join(texts)
     size = len(text)
     extra = 0 if text.isascii() else len(text.encode(errors="replace")) - size
-    script = round(4 * extra / size) if extra else 0
-    if tokenizer:
-        count = tokenizer(text)
-        return Prompt(count + structure, count, script, attachments)
-    return Prompt((size + extra) / 2 + structure, size / 6, script, attachments)
+    kind, symbols = _kind(text, extra)
+    least = tokenizer(text) if tokenizer else size / 6
+    guess = least if tokenizer else size * (0.5 + 0.05 * symbols) + 0.85 * extra
+    return Prompt(
+        guess + structure,
+        least,
+        (2 * guess if tokenizer else size + extra) + 2 * structure,
+        kind,
+        ids,
+        len(media),
+        tuple(fields),
+        tuple(sorted(set(media))) if media else (),
+    )
 
 
-class Calibration:
-    """How one model's reported prompt sizes relate to our guesses, for one kind of script."""
+def _tool_types(tools: Any) -> list[str]:
+    """A tool that the server runs is told from the caller's own by its type, or its only field."""
+    if not isinstance(tools, list | tuple):
+        return []
+    return sorted(
+        {str(t.get("type") or (len(t) == 1 and [*t])) for t in tools if isinstance(t, dict)}
+    )
 
-    __slots__ = ("_guessed", "_last_miss", "_miss", "_reported", "slope")
 
-    def __init__(self) -> None:
-        self._guessed = self._reported = self._last_miss = 0.0
-        self._miss = 0.0  # the worst recent underestimate, which covers any fixed overhead
-        self.slope = 1.0
+def _medium(field: str, value: str) -> str | None:
+    """The sort of attachment that a string holds or points to, or None if it is text."""
+    if value.startswith("data:") and ";base64," in value[:200]:
+        return value[5:200].partition("/")[0]
+    if field in _TEXTS:
+        return None
+    if field in _LINKS or (field in _FILES and _BASE64.match(value)):
+        return field
+    if len(value) >= _LONG and _BASE64.match(value) and _BASE64.match(value, len(value) // 2):
+        return str(field)
+    return None
 
-    def learn(self, guess: float, reported: float) -> None:
-        self._guessed = 0.95 * self._guessed + guess
-        # Bounded, since what the server adds to a short prompt says nothing about a long one.
-        self._reported = 0.95 * self._reported + (reported if reported < 3 * guess else 3 * guess)
-        slope = self.slope = self._reported / self._guessed
-        miss, earlier, last = reported - slope * guess, 0.97 * self._miss, self._last_miss
-        self._last_miss = miss
-        if miss > guess + 64:  # more than the text explains: believe it once it happens twice
-            miss = min(miss, last)
-        self._miss = miss if miss > earlier else earlier
 
-    def estimate(self, guess: float) -> float:
-        return 1.05 * self.slope * guess + self._miss + 1
+def _kind(text: str, extra_bytes: int) -> tuple[tuple[int, ...], int]:
+    """Sort a text by its script, symbols, spacing and language. Also gives its symbols' grade."""
+    size = len(text)
+    if size < 32:
+        return (round(2 * extra_bytes / (size or 1)),), 0
+    sample = text[:: size // _SAMPLE | 1].encode("ascii", "replace").translate(_CLASSES)
+    length = len(sample)
+    symbols = 7 * sample.count(_SYMBOL) // length
+    indented = 4 * sample.count(_SPACE) > length
+    english = not symbols and 20 * sample.count(_ENGLISH) > length
+    return ((4 * extra_bytes + size // 2) // size, symbols, indented, english), symbols

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-# Inside a JSON string the quotes would be escaped, so an answer's text cannot match.
-_USAGE = re.compile(rb'"usage"\s{0,64}:\s{0,64}\{')
-_LAST_EVENT = re.compile(rb'\[DONE\]|"choices":\s*\[\]|"message_delta"|"output_tokens_details"')
+from ._endpoints import field_at
+
+Translate = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+_LAST_EVENT = re.compile(
+    rb'\[DONE\]|"choices":\s*\[\]|"message_delta"|"output_tokens_details"|"finishReason"'
+)
 _SPAN = 8192  # a usage object is shorter than this
 _BATCH = 65_536
 _decode = json.JSONDecoder().raw_decode
@@ -23,6 +29,7 @@ class Usage:
     completion: int
     total: int
     cached: int = 0  # read from a cache, where the vendor reports them apart
+    cache_written: int = 0  # written to that cache
 
 
 def parse_json(body: bytes) -> Any:
@@ -33,12 +40,22 @@ def parse_json(body: bytes) -> Any:
         return None
 
 
+@lru_cache(64)
+def _opening(fields: tuple[str, ...]) -> re.Pattern[bytes]:
+    """Inside a JSON string the quotes would be escaped, so an answer's text cannot match."""
+    names = "|".join({re.escape(field.rpartition(".")[2]) for field in fields})
+    return re.compile(rf'"(?:{names})"\s{{0,64}}:\s{{0,64}}\{{'.encode())
+
+
 class UsageReader:
     """Of a stream's reports it keeps each field's highest, as their counts are cumulative."""
 
-    __slots__ = ("_chunks", "_plain", "_report", "_size")
+    __slots__ = ("_chunks", "_fields", "_plain", "_report", "_size", "_translate")
 
-    def __init__(self) -> None:
+    def __init__(
+        self, fields: tuple[str, ...] = ("usage",), translate: Translate | None = None
+    ) -> None:
+        self._fields, self._translate = fields, translate
         self._chunks: list[bytes] = []
         self._size = 0
         self._plain: bool | None = None  # one JSON object, and not a stream
@@ -53,11 +70,12 @@ class UsageReader:
 
     def _scan(self) -> bytes:
         data = b"".join(self._chunks)
-        plain = self._plain = self._plain or (
-            self._plain is None and data[:16].lstrip()[:1] == b"{"
-        )
+        plain = self._plain
+        if plain is None:
+            plain = self._plain = data[:1] == b"{" or data[:16].lstrip()[:1] == b"{"
         at = found = 0
-        while match := _USAGE.search(data, at):
+        search = _opening(self._fields).search
+        while match := search(data, at):
             at, found = match.end(), found + 1
             text = data[at - 1 : at + _SPAN].decode("latin-1")
             try:
@@ -74,24 +92,34 @@ class UsageReader:
             self._report = report
         # In one object, all reports but one are a part of the answer, such as a tool's arguments.
         if found > 1 and plain and isinstance(whole := parse_json(data), dict):
-            self._report = whole["usage"] if isinstance(whole.get("usage"), dict) else {}
+            reports = (field_at(whole, field) for field in self._fields)
+            self._report = next((report for report in reports if isinstance(report, dict)), {})
         return data
 
     def result(self, complete: bool) -> tuple[Usage | None, bool]:
         """The usage seen, and whether it is final. A cut stream's is only after its last event."""
-        data, report = self._scan(), self._report
-        get = report.get
-        prompt, total = get("prompt_tokens"), _count(get("total_tokens"))
-        completion, cached = get("completion_tokens"), 0
+        data = self._scan()
+        report = self._translate(self._report) if self._translate else self._report
+        get: Callable[[str], Any] = report.get
+        prompt, completion, total = (
+            get("prompt_tokens"),
+            get("completion_tokens"),
+            get("total_tokens"),
+        )
+        whole = complete and type(prompt) is type(completion) is type(total) is int
+        if whole and 0 <= prompt <= total < 10**15 and 0 <= completion <= total and total:
+            return Usage(prompt, completion, total), True  # the usual case, which needs no repair
+        total, cached, written = _count(total), 0, 0
         if prompt is None:
             prompt, completion = get("input_tokens"), get("output_tokens")
             if type(prompt) is not int and not total:
                 return None, False
             cached = _count(get("cache_read_input_tokens"))
-            prompt = _count(prompt) + cached + _count(get("cache_creation_input_tokens"))
+            written = _count(get("cache_creation_input_tokens"))
+            prompt = _count(prompt) + cached + written
         final = bool(total) or type(completion) is int
         prompt, completion = _count(prompt), _count(completion)
-        usage = Usage(prompt, completion, total or prompt + completion, cached)
+        usage = Usage(prompt, completion, total or prompt + completion, cached, written)
         return usage, final and (complete or bool(_LAST_EVENT.search(data[-_SPAN:])))
 
 

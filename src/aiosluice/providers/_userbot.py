@@ -35,6 +35,7 @@ def userbot(
     auth: Auth = Auth(),
     tokenizer: Callable[[str], int] | None = None,
     attachment_tokens: int = 1000,
+    ceiling_fields: tuple[str, ...] = ("max_tokens",),
     budget_codes: tuple[str, ...] | None = None,
     refusals_count: bool = True,
     restamp: bool = False,
@@ -48,7 +49,8 @@ def userbot(
         fit_max_tokens: Choose `max_tokens` for calls that set none. A cut answer is asked again.
         auth: Where the key goes.
         tokenizer: Counts a text's tokens, in place of the estimate.
-        attachment_tokens: Reserved for each image, sound or file.
+        attachment_tokens: Reserved for each image, sound or file, until usage tells its cost.
+        ceiling_fields: The spellings of `max_tokens` that the server reads. It documents only that.
         budget_codes: The codes of a 429 that mean spent credit. By default, any code does.
         refusals_count: A 429 spends a request too.
         restamp: A corrected reservation counts from the call's end, not its start.
@@ -65,6 +67,8 @@ def userbot(
             attachment=attachment_tokens,
             fit=fit_max_tokens,
             tokenizer=tokenizer,
+            ceiling_fields=ceiling_fields,
+            fit_option="fit_max_tokens=True",
         ),
         max_body=max_body,
         refusals_count=refusals_count,

@@ -25,7 +25,8 @@ class Userbot(Simulator):
 
     `answer` maps a prompt's text to the length in tokens of its uncut answer: by default
     long-tailed, with a median of 100. `generation` maps that many tokens to seconds: by default
-    0.3 s plus 80 tokens a second, scaled by `per / 60`.
+    0.3 s plus 80 tokens a second, scaled by `per / 60`. `tokenizer` counts a text's tokens, in
+    place of `chars_per_token`.
 
     Userbot does not publish these, so they are assumed: OpenAI's paths, shapes and streams;
     `chars_per_token` as the input estimate; that refused calls are free; that a corrected
@@ -41,6 +42,7 @@ class Userbot(Simulator):
         per: float = 60,
         *,
         chars_per_token: float = 4,
+        tokenizer: Callable[[str], int] | None = None,
         answer: Callable[[str], int] | None = None,
         generation: Callable[[int], float] | None = None,
         **options: Unpack[Options],
@@ -48,7 +50,7 @@ class Userbot(Simulator):
         super().__init__(requests, per, **options)
         require_positive(tokens=tokens, chars_per_token=chars_per_token)
         self.tokens = tokens
-        self._chars_per_token = chars_per_token
+        self._count_tokens = tokenizer or (lambda text: math.ceil(len(text) / chars_per_token))
         self._answer = answer or self._typical_answer
         self._generation = generation or (lambda tokens: (0.3 + tokens / 80) * per / 60)
 
@@ -66,7 +68,7 @@ class Userbot(Simulator):
             texts, ceiling, n = read_chat(body) if call.path == CHAT else read_embeddings(body)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             return reply(400, {"message": f"Invalid request: {error!r}"})
-        prompt = sum(math.ceil(len(text) / self._chars_per_token) for text in texts)
+        prompt = sum(map(self._count_tokens, texts))
         reserved = prompt + ceiling * n
         ledger = self._ledger(call.model)
         if ledger.requests >= self.requests or ledger.tokens + reserved > self.tokens:

@@ -28,7 +28,7 @@ from .results import SAVED, Results
 from .sender import Sender, note_event
 from .table import Table
 
-PRESETS = ("userbot", "userbot-platform", "samsa", "backresto", "openai", "anthropic")
+PRESETS = ("userbot", "userbot-platform", "samsa", "backresto", "openai", "anthropic", "gemini")
 COUNT, SECONDS = click.IntRange(1), click.FloatRange(0, min_open=True)
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -92,7 +92,8 @@ async def _run(given: SimpleNamespace, key: str) -> bool:
     except (ValueError, ImportError) as error:
         raise Refusal(str(error)) from error
     async with api:
-        with closing(Calls(given.source, given.encoding, _recipe(given), api.quote)) as calls:
+        recipe = _recipe(given, api.provider)
+        with closing(Calls(given.source, given.encoding, recipe, api.quote)) as calls:
             if given.dry_run:
                 forecast(api, calls, given.concurrency)
                 return True
@@ -124,10 +125,9 @@ def _any_api(requests: int = 0, tokens: int = 0, per: float = 60) -> providers.P
     return providers.Provider("api", *limits, tokens=providers.Tokens() if tokens else None)
 
 
-def _recipe(given: SimpleNamespace) -> Recipe:
+def _recipe(given: SimpleNamespace, provider: providers.Provider) -> Recipe:
     table = None
     if given.prompt is not None:
         table = Table(given.prompt, given.id_column, given.header_line, given.skip_empty)
-    # OpenAI's newer models refuse the older name.
-    ceiling = "max_completion_tokens" if given.provider == "openai" else "max_tokens"
-    return Recipe(given.base_url, given.path, given.model, given.max_tokens, ceiling, table)
+    rules = provider.tokens or providers.Tokens()
+    return Recipe(given.base_url, given.path, given.model, given.max_tokens, rules, table)

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from yarl import URL
 
 from ...errors import NeverFits
-from ...providers._prompts import CEILINGS
+from ...providers import Tokens
+from ...providers._endpoints import CEILINGS, field_at, with_field
 from .messages import Refusal
 from .table import Table
 
@@ -43,7 +44,7 @@ class Recipe:
     path: str | None
     model: str | None
     max_tokens: int | None
-    ceiling_field: str
+    rules: Tokens  # where the provider keeps the model and the ceiling
     table: Table | None  # None for JSON Lines
 
 
@@ -74,7 +75,7 @@ class Calls:
                 _check_call(custom_id, method, url, body)
                 _check_url(url, recipe.base_url)
                 if body is not None:
-                    _fill(body, url, recipe)
+                    _fill(body, method, url, recipe)
                 quote(method, url, json=body)  # raises if the call can never fit
                 call = str(custom_id), method, url, None if body is None else _encode(body).encode()
                 self._db.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", (*call, line))
@@ -156,13 +157,17 @@ def _lines(source: Path, encoding: str) -> Iterator[str]:
         raise Refusal(f"Cannot read the input: {error}") from error
 
 
-def _fill(body: dict[str, Any], url: str, recipe: Recipe) -> None:
+def _fill(body: dict[str, Any], method: str, url: str, recipe: Recipe) -> None:
     """Set what the options give and the row does not."""
-    if recipe.model:
+    if not (recipe.model or recipe.max_tokens):
+        return
+    rules = recipe.rules
+    endpoint = rules.endpoint(method, url.partition("?")[0])
+    if recipe.model and not endpoint.model:
         body.setdefault("model", recipe.model)
-    if recipe.max_tokens and all(body.get(field) is None for field in CEILINGS):
-        field = "max_output_tokens" if url.endswith("/responses") else recipe.ceiling_field
-        body[field] = recipe.max_tokens
+    fields = {*CEILINGS, *rules.ceiling_fields}
+    if recipe.max_tokens and all(field_at(body, field) is None for field in fields):
+        body |= with_field(body, rules.ceiling_field(endpoint), recipe.max_tokens)
 
 
 def _check_call(custom_id: object, method: object, url: object, body: object) -> None:

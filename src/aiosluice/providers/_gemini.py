@@ -1,0 +1,67 @@
+"""Google's Gemini API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from math import inf
+from typing import Any
+
+from ._base import Auth, Provider, Tokens, published
+from ._endpoints import CEILINGS, Endpoint, model_calls_only
+from ._usage import Usage
+
+_CEILING = "generationConfig.maxOutputTokens"
+
+
+def _endpoint(method: str, path: str) -> Endpoint:
+    if "/openai/" in path:
+        return model_calls_only(method, path)
+    model, _, action = path.rpartition("/")[2].partition(":")
+    if action in ("generateContent", "streamGenerateContent"):
+        return Endpoint("answer", model, action == "streamGenerateContent", _CEILING)
+    if action in ("embedContent", "batchEmbedContents"):
+        return Endpoint("prompt", model)
+    return Endpoint("request", model) if action.startswith("predict") else Endpoint("nothing")
+
+
+def _translate_usage(report: Mapping[str, Any]) -> Mapping[str, Any]:
+    prompt, total = report.get("promptTokenCount"), report.get("totalTokenCount")
+    return {"prompt_tokens": prompt, "total_tokens": total, **report}
+
+
+def _reserve(prompt: int, ceiling: int) -> Mapping[str, float]:
+    return {"tokens": prompt}
+
+
+def _settle(usage: Usage, model: str | None) -> Mapping[str, float]:
+    return {"tokens": usage.prompt or usage.total}
+
+
+def gemini(
+    requests: float | None = None,
+    tokens: float | None = None,
+    per: float = 60,
+    *,
+    auth: Auth = Auth("x-goog-api-key", ""),
+    tokenizer: Callable[[str], int] | None = None,
+) -> Provider:
+    """`tokens` are input tokens, for each project and model. The answer is not charged.
+
+    No header tells the limits, so give your own. `tokenizer` counts a text's tokens.
+    """
+    return Provider(
+        "gemini",
+        published(requests, inf, per, "requests", "account", "model"),
+        published(tokens, inf, per, "tokens", "account", "model"),
+        auth=auth,
+        tokens=Tokens(
+            tokenizer=tokenizer,
+            reserve=_reserve,
+            settle=_settle,
+            endpoint=_endpoint,
+            ceiling_fields=(*CEILINGS, _CEILING, "generation_config.max_output_tokens"),
+            usage_fields=("usageMetadata", "usage"),
+            translate_usage=_translate_usage,
+        ),
+        shrinks=True,
+    )
