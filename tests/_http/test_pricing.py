@@ -15,6 +15,19 @@ from support import (
 
 from aiosluice import MemoryStore, NeverFits, Session, providers
 
+FIELDS = [
+    "type",
+    "data",
+    "n",
+    "max_tokens",
+    "model",
+    "tools",
+    "messages",
+    "content",
+    "cache_control",
+    "generationConfig",
+]
+
 
 def quote(body, path=CHAT, **options):
     api = Session(providers.userbot(**options), "http://127.0.0.1", store=MemoryStore())
@@ -94,9 +107,7 @@ class TestPricing:
             lambda v: (
                 st.lists(v)
                 | st.dictionaries(
-                    st.sampled_from(
-                        ["type", "data", "n", "max_tokens", "model", "tools", "messages"]
-                    ),
+                    st.sampled_from(FIELDS),
                     v,
                 )
             ),
@@ -105,3 +116,6 @@ class TestPricing:
     def test_any_json_body_has_a_price(self, body):
         with suppress(NeverFits):
             assert 0 <= quote(body).amounts["tokens"] <= 60_000
+        for preset in providers.anthropic, providers.gemini:
+            api = Session(preset(), "http://127.0.0.1", store=MemoryStore())
+            assert api.quote("POST", CHAT, json=body).amounts["tokens"] >= 0

@@ -1,5 +1,6 @@
 """The benchmark suite runs, at tiny sizes. Nothing here depends on speed."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TABLES = {"quota": 5, "fitting": 1, "cpu": 5, "session": 2, "stores": 3}
+TABLES = {"quota": 5, "fitting": 1, "estimate": 1, "cpu": 5, "session": 2, "stores": 3}
 TINY = "--per 1 --windows 1 --requests 10 --callers 2 --processes 2 --scale 0.002 --rounds 1"
 
 
@@ -19,13 +20,15 @@ def test_every_section_rewrites_its_tables_and_nothing_else(tmp_path):
     page.write_text(prose, "utf-8")
 
     command = [sys.executable, "-m", "benchmarks", *TINY.split(), "--write", "--page", page]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}  # The tests download no tokenizer.
+    run = subprocess.run(command, cwd=ROOT, env=offline, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
     text = page.read_text("utf-8")
     assert generated.sub(r"<!-- \1 -->\nstale\n<!-- /\1 -->", text) == prose
     sections = dict(generated.findall(text))
-    assert {name: body.count("\n| --- ") for name, body in sections.items()} == TABLES
+    tables = TABLES | {"estimate": int("section is left out" not in sections["estimate"])}
+    assert {name: body.count("\n| --- ") for name, body in sections.items()} == tables
     assert all("Measured on" in body and "stale" not in body for body in sections.values())
     assert page.with_suffix(".svg").exists() == bool(find_spec("matplotlib"))
     for peer in "aiolimiter", "pyrate-limiter", "limits", "token-throttle":

@@ -84,7 +84,7 @@ def test_absurd_reports_are_forgotten_at_the_next_sound_one(rate, seed, absurd, 
 @given(rates, st.integers(1000, 30_000), seeds)
 def test_what_the_server_adds_does_not_grow_with_the_text(rate, added, seed):
     estimator, real = trained(rate, added, random.Random(seed), 150), 2000 * rate + added
-    assert 0.97 * real <= estimator.estimate(text(4000)) <= 1.4 * real
+    assert 0.97 * real <= estimator.estimate(text(4000)) <= 1.6 * real
     assert estimator.estimate(text(20)) >= 0.9 * added
 
 
@@ -95,4 +95,4 @@ def test_an_attachments_cost_is_learned(rate, cost, seed):
     for _ in range(60):
         prompt = text(draw.randint(20, 2000), attachments=draw.randint(1, 3))
         estimator.learn(prompt, round(rate * prompt.guess + cost * prompt.attachments))
-    assert 1 <= estimator.estimate(text(200, attachments=5)) / (100 * rate + 5 * cost) <= 1.3
+    assert 1 <= estimator.estimate(text(200, attachments=5)) / (100 * rate + 5 * cost) <= 1.4

@@ -18,6 +18,7 @@ FRAMING = 8  # tokens that a chat template may add to any call
 # Noise is the variance of single prompts around the prediction, in shares of the prediction.
 FIRST_NOISE, LEAST_NOISE, MOST_NOISE = 0.12**2, 0.02**2, 0.6**2
 DRIFT = 0.02  # the share of that variance by which the truth may move between two reports
+DOUBT = 0.25  # the share of a surprising miss's square that is added to each variance
 SETTLED = 32  # reports after which a filter takes in only every fourth of those that fit it
 
 
@@ -29,7 +30,7 @@ class Estimator:
     def __init__(self, attachment: float = 0, counted: bool = False) -> None:
         """`attachment` is the prior cost of one. `counted` says that guesses are a tokenizer's."""
         self._attachment, self._counted = attachment, counted
-        self._filters: dict[tuple[int, ...], _Filter] = {}
+        self._filters: dict[int, _Filter] = {}
         self._latest: _Filter | None = None  # tells a new kind of text what is added
         self._unexplained = 0.0  # a surplus that has been reported only once
 
@@ -134,6 +135,12 @@ class _Filter:
         with_added = guess * self.covariance + parts * self.added_variance
         size = expected if miss < 0 else reported
         variance = guess * with_rate + parts * with_added + noise * size * size + 1
+        surprise = miss * miss / variance
+        if surprise > MARGIN * MARGIN:
+            # One of the two figures is further out than it seemed it could be, so doubt both.
+            doubt = DOUBT * miss * miss
+            self.added_variance += doubt / (parts * parts)
+            self.rate_variance += min(RATE_ERROR**2, doubt / (guess * guess + 1))
         rate_gain, added_gain = with_rate / variance, with_added / variance
 
         rate += rate_gain * miss
@@ -145,7 +152,6 @@ class _Filter:
         self.covariance -= rate_gain * with_added
 
         # Misses larger than the variance predicts raise the noise, and smaller ones lower it.
-        surprise = miss * miss / variance
         weight = 1 / (self.seen + 3) if self.seen < 17 else 1 / 20
         noise *= 1 + weight * ((surprise if surprise < 25 else 25) - 1)
         self.noise = LEAST_NOISE if noise < LEAST_NOISE else min(noise, MOST_NOISE)

@@ -23,18 +23,13 @@ _LINKS = frozenset({"file_id", "file_url", "file_uri", "fileUri"})
 _BASE64 = re.compile(r"[A-Za-z0-9+/_\-\r\n]{128}")
 _LONG = 2000  # characters, below which base64 in an unknown field is cheap enough as text
 
+_SHORT = 32  # characters, below which only a text's script is looked at
 _SAMPLE = 100  # about this many characters, evenly spaced, tell a text's kind
-_ENGLISH, _LETTER, _SPACE, _SYMBOL = range(4)
-# The class of each byte. English is told by its "h", "w" and "y". Any character outside ASCII has
-# become "?" by then, and counts as a letter.
+_MIDDLE = 300  # English has a "the" within this many characters of the middle of a longer text
+_LETTER, _SPACE, _SYMBOL = range(3)
+# The class of each byte. A character outside ASCII has become "?" by then, and counts as a letter.
 _CLASSES = bytes(
-    _ENGLISH
-    if c in "hwy"
-    else _LETTER
-    if c in ascii_letters + "?"
-    else _SPACE
-    if c <= " "
-    else _SYMBOL
+    _LETTER if c in ascii_letters + "?" else _SPACE if c <= " " else _SYMBOL
     for c in map(chr, range(256))
 )
 
@@ -46,7 +41,7 @@ class Prompt:
     guess: float  # pessimistic
     least: float  # optimistic
     most: float  # no tokenizer gives more
-    kind: tuple[int, ...] = ()  # texts of one kind have about the same tokens for each character
+    kind: int = 0  # texts of one kind have about the same tokens for each character
     ids: int = 0  # tokens that were sent as numbers, and so need no estimate
     attachments: int = 0
     # The server adds about the same input to calls with the same fields, tools and media.
@@ -99,7 +94,19 @@ def measure(body: dict[str, Any], tokenizer: Callable[[str], int] | None) -> Pro
     text = "\n".join(texts)
     size = len(text)
     extra = 0 if text.isascii() else len(text.encode(errors="replace")) - size
-    kind, symbols = _kind(text, extra)
+    # A sample sorts the text by its script, its symbols, its spacing and its language.
+    kind = symbols = 0
+    if size >= _SHORT:
+        sample = text[:: size // _SAMPLE | 1].encode("ascii", "replace").translate(_CLASSES)
+        length = len(sample)
+        symbols = 7 * sample.count(_SYMBOL) // length
+        indented = 4 * sample.count(_SPACE) > length
+        kind = 1 + indented + 2 * symbols
+        if not symbols and size > _MIDDLE:
+            start = size // 2 - _MIDDLE if size > 2 * _MIDDLE else 0
+            kind += 40 if "the" in text[start : start + 2 * _MIDDLE] else 20
+    if extra:
+        kind += 100 * round(4 * extra / size)
     least = tokenizer(text) if tokenizer else size / 6
     guess = least if tokenizer else size * (0.5 + 0.05 * symbols) + 0.85 * extra
     return Prompt(
@@ -134,16 +141,3 @@ def _medium(field: str, value: str) -> str | None:
     if len(value) >= _LONG and _BASE64.match(value) and _BASE64.match(value, len(value) // 2):
         return str(field)
     return None
-
-
-def _kind(text: str, extra_bytes: int) -> tuple[tuple[int, ...], int]:
-    """Sort a text by its script, symbols, spacing and language. Also gives its symbols' grade."""
-    size = len(text)
-    if size < 32:
-        return (round(2 * extra_bytes / (size or 1)),), 0
-    sample = text[:: size // _SAMPLE | 1].encode("ascii", "replace").translate(_CLASSES)
-    length = len(sample)
-    symbols = 7 * sample.count(_SYMBOL) // length
-    indented = 4 * sample.count(_SPACE) > length
-    english = not symbols and 20 * sample.count(_ENGLISH) > length
-    return ((4 * extra_bytes + size // 2) // size, symbols, indented, english), symbols

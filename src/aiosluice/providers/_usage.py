@@ -50,12 +50,13 @@ def _opening(fields: tuple[str, ...]) -> re.Pattern[bytes]:
 class UsageReader:
     """Of a stream's reports it keeps each field's highest, as their counts are cumulative."""
 
-    __slots__ = ("_chunks", "_fields", "_plain", "_report", "_size", "_translate")
+    __slots__ = ("_chunks", "_fields", "_plain", "_report", "_search", "_size", "_translate")
 
     def __init__(
         self, fields: tuple[str, ...] = ("usage",), translate: Translate | None = None
     ) -> None:
         self._fields, self._translate = fields, translate
+        self._search = _opening(fields).search
         self._chunks: list[bytes] = []
         self._size = 0
         self._plain: bool | None = None  # one JSON object, and not a stream
@@ -74,8 +75,7 @@ class UsageReader:
         if plain is None:
             plain = self._plain = data[:1] == b"{" or data[:16].lstrip()[:1] == b"{"
         at = found = 0
-        search = _opening(self._fields).search
-        while match := search(data, at):
+        while match := self._search(data, at):
             at, found = match.end(), found + 1
             text = data[at - 1 : at + _SPAN].decode("latin-1")
             try:
