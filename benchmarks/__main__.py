@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .common import PEERS, installed
 
-SECTIONS = ("quota", "real_limiters", "fitting", "cpu", "session", "stores")
+SECTIONS = ("quota", "real_limiters", "fitting", "estimate", "cpu", "session", "stores")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 
@@ -44,6 +44,7 @@ def parse(arguments):
     option("--seconds", 60, "real_limiters: seconds to run for")
     option("--callers", 50, "quota, real_limiters, stores: concurrent callers")
     option("--latency", 0.05, "quota, stores: mean seconds each way, for a window of 60 s")
+    option("--seed", 1, "estimate: chooses the prompts, the answers and the delays")
     option("--rounds", 5, "cpu, session, stores: rounds to take the best of")
     option("--scale", 1.0, "cpu, session, stores: multiplies the number of calls timed")
     parser.add_argument(

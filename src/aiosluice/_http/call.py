@@ -18,7 +18,6 @@ from .._limiter import LONGEST_PAUSE, Grant, next_rank
 from ..providers import Reply, Request
 from ..providers._base import may_have_taken_effect
 from ..providers._headers import Headers
-from ..providers._usage import UsageReader
 from .attempt import Attempt
 from .failure import Failure, json_object
 from .options import CallOptions
@@ -197,7 +196,7 @@ class Call(Generic[R]):
         else:
             attempt.grant.replied(_ACCEPTED)
         if status < 300 and self.pricing.metered:
-            attempt.reader = UsageReader()
+            attempt.reader = self.pricing.usage_reader()
 
     async def _was_cut(self, attempt: Attempt, response: R) -> bool:
         """Whether a `max_tokens` of our own choosing cut the answer, which ends the attempt."""
@@ -227,6 +226,8 @@ class Call(Generic[R]):
     async def _failed(self, attempt: Attempt, failure: Failure, response: R | None) -> bool:
         """Carry out the retry decision. True to send again; False to hand over what came."""
         origin, limiter, model = self._origin, self._origin.limiter, self.pricing.model
+        if failure.verdict == "throttled" and self.pricing.explains_refusal():
+            failure = failure._replace(verdict="oversized")
         self._took_effect |= failure.verdict == "failed"
         failure, learner = (
             self._as_throttling(attempt.grant, failure),
