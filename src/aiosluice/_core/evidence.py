@@ -1,81 +1,139 @@
-"""The calls that a server has accepted lately, and which window would explain its refusal."""
+"""What one process has seen of a server's limit: the calls it accepted, and when it refused."""
 
 from __future__ import annotations
 
-from bisect import bisect_right, insort
+from bisect import insort
+from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from .quota import Seen
-
-# The periods that people configure. A limit with any other is learned as an even pace.
-ROUND_WINDOWS = (
-    *(0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 15, 20, 30),
-    *(60, 120, 300, 600, 900, 1800, 3600),
-)
-MOST_SAMPLES = 2048
-FULL = 0.97  # of the most that a window has ever held
-
-_time = attrgetter("at")
+# The periods that people configure.
+ROUND_WINDOWS = (1, 2, 3, 5, 10, 15, 20, 30, 60, 120, 300, 600, 900, 1800, 3600)
+# Those that are worth two probes each. A limit with another period is learned as an even pace.
+TESTED_WINDOWS = tuple(seconds for seconds in ROUND_WINDOWS if seconds not in (3, 20))
+NEARLY = 0.92  # of a window: a refusal this late shows that it is no shorter
+LEAST_BURST = 5  # calls; a window of fewer is learned as a pace
+SHORTEST_WAIT = 0.02  # seconds
+MOST_SAMPLES = 512
 
 
-class Sample(NamedTuple):
-    """An accepted call. The totals are those of all processes, just before it was sent."""
+@dataclass(slots=True)
+class Sample:
+    """An accepted call, or several old ones."""
 
     at: float  # about when the server counted it
+    earlier: float  # how many calls all processes had sent by then, without the refused ones
+    requests: float = 1
+    tokens: float = 0  # set once the server has reported its usage
+
+
+class Fill(NamedTuple):
+    """The calls that used up the limit, since the server last had a rest. Of all processes."""
+
+    began: float
     requests: float
     tokens: float
+    samples: list[Sample]  # this process's part
 
 
-class FullWindow(NamedTuple):
-    """A period in which the server had accepted as much as it ever has."""
+@dataclass
+class Block:
+    """A time in which the server refused. It ends with the first later call that is accepted.
 
-    seconds: float
-    requests: float
-    tokens: float
-    began: float  # with its first call
+    Times are those at which calls were sent.
+    """
 
-    @property
-    def frees_at(self) -> float:
-        return self.began + 1.01 * self.seconds + 0.002
+    began: float
+    until: float  # it is known to have lasted this long
+    paused_at: float = -inf  # a call sent before this was in flight at the latest pause
+    pauses: int = 0
+    refusals: int = 0
+    asked: float = 0  # the wait that the server last asked for
+    in_flight: float = inf  # the fewest calls that were left in flight after a refusal
+    overloaded: bool = True  # every refusal was a 503, so this may be an outage
+
+    def add(self, sent: float, now: float, asked: float, overloaded: bool) -> None:
+        self.refusals += 1
+        self.overloaded &= overloaded
+        if sent >= self.paused_at:
+            self.paused_at, self.pauses, self.asked = now, self.pauses + 1, asked
+            self.until = sent + max(0, asked - 1)  # servers round a wait up to whole seconds
 
 
 class AcceptedCalls:
     def __init__(self) -> None:
         self._samples: list[Sample] = []  # in order of time
 
-    def __bool__(self) -> bool:
-        return bool(self._samples)
-
     def add(self, sample: Sample) -> None:
         samples = self._samples
-        if len(samples) == MOST_SAMPLES:  # thin out the older half
-            samples[: MOST_SAMPLES // 2] = samples[: MOST_SAMPLES // 2 : 2]
+        if len(samples) == MOST_SAMPLES:
+            self._halve_older()
         if samples and sample.at < samples[-1].at:
-            insort(samples, sample, key=_time)
+            insort(samples, sample, key=attrgetter("at"))
         else:
             samples.append(sample)
 
-    def full_window(
-        self, at: float, totals: Seen, longer_than: float, before: float = inf
-    ) -> FullWindow | None:
-        """The shortest round window that was full at this time, when the totals were these."""
-        samples = [sample for sample in self._samples if sample.at < before]
-        times = [sample.at for sample in samples]
-        field = "tokens" if totals.tokens else "requests"
-        total = getattr(totals, field)
-        earlier = [min(getattr(sample, field), total) for sample in samples]
-        for seconds in ROUND_WINDOWS:
-            first = bisect_right(times, at - seconds)
-            if seconds <= longer_than or first == len(times):
-                continue
-            after = [*earlier[1:], total]
-            starts = (bisect_right(times, time - seconds) for time in times)
-            most = max(end - earlier[start] for start, end in zip(starts, after, strict=True))
-            if total - earlier[first] >= FULL * most > 0:
-                began, requests, tokens = samples[first]
-                return FullWindow(
-                    seconds, totals.requests - requests, totals.tokens - tokens, began
-                )
+    def _halve_older(self) -> None:
+        older = self._samples[: MOST_SAMPLES // 2]
+        for first, second in zip(older[::2], older[1::2], strict=True):
+            first.requests += second.requests
+            first.tokens += second.tokens
+        self._samples[: len(older)] = older[::2]
+
+    def fill(self, block: Block, total: float) -> Fill | None:
+        """The calls since the last gap that is long beside the time from it to the block's end.
+
+        `total` is how many calls all processes have sent, without the refused ones.
+        """
+        samples = self._samples
+        if not samples:
+            return None
+        first = len(samples) - 1
+        while (
+            first
+            and samples[first].at - samples[first - 1].at
+            < (max(block.until, samples[-1].at) - samples[first].at + SHORTEST_WAIT) / 4
+        ):
+            first -= 1
+        ours = samples[first:]
+        requests = sum(sample.requests for sample in ours)
+        everyones = max(requests, total - min(sample.earlier for sample in ours))
+        tokens = sum(sample.tokens for sample in ours) * everyones / requests
+        return Fill(ours[0].at, everyones, tokens, ours)
+
+
+def next_probe(block: Block, fill: Fill | None, first_wait: float, now: float) -> float:
+    """The wait before trying again.
+
+    It doubles, up to a share of the time since the limit began to fill: the more calls filled it,
+    the more a late probe would cost. One probe goes just before a round window would have room,
+    and one just after.
+    """
+    wait: float = first_wait * 2.0 ** min(block.pauses - 1, 60)
+    if fill is None:
+        return wait
+    held = now - min(fill.began, block.began)
+    wait = min(wait, max(2 * first_wait, held * min(1, max(0.3, LEAST_BURST / fill.requests))))
+    if fill.requests >= LEAST_BURST:
+        for window in TESTED_WINDOWS:
+            for due in (NEARLY + 0.02) * window, 1.005 * window:
+                if fill.began + due > now and now - block.began > window / 5:
+                    left = fill.began + due - now
+                    return left if left < 1.3 * wait else wait
+    return wait
+
+
+def window_of(block: Block, fill: Fill, recovered: float) -> float | None:
+    """The round window that the server waited out, from the beginning of the fill."""
+    held, free = block.until - fill.began, recovered - fill.began
+    if fill.requests < LEAST_BURST:
         return None
+    for window in TESTED_WINDOWS:
+        if block.asked:  # a fixed window may have begun a second before the fill, as we waited
+            fits = held < window <= 1.02 * free and block.asked > window / 5
+        else:
+            fits = NEARLY * window <= held < window and 0.98 * window <= free <= 1.1 * window
+        if fits:
+            return window
+    return None

@@ -35,7 +35,6 @@ class Feedback(NamedTuple):
         "slots",  # only calls that need this one's slots
         "route",  # only calls in this one's named bucket
     ] = "all"
-    resume_at_once: bool = False  # after the pause, and not with a probe and then by doubling
 
 
 # The updates below each go to one meter. `mark` is that of the grant which the server answered.
@@ -58,8 +57,13 @@ class Answered(NamedTuple):
 
 
 class Pause(NamedTuple):
+    """After it, one call probes the server, and the rest follow by doubling."""
+
     seconds: float
-    resume_at_once: bool = False
+
+
+class Resume(NamedTuple):
+    """End the doubling: learned figures take its place. A pause still runs its course."""
 
 
 class Spent(NamedTuple):
@@ -68,6 +72,13 @@ class Spent(NamedTuple):
     reserved: float
     used: float
     age: float = 0  # seconds since the server counted it
+
+
+class Counted(NamedTuple):
+    """A learned window holds this much from before it was learned."""
+
+    amount: float
+    age: float
 
 
 class Restrict(NamedTuple):
@@ -80,4 +91,4 @@ class Restrict(NamedTuple):
     lesson: str = ""  # how the figures came about, for whichever process revises them next
 
 
-Update = Remaining | Answered | Pause | Spent | Restrict
+Update = Remaining | Answered | Pause | Resume | Spent | Counted | Restrict

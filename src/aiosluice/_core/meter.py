@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from .bucket import Bucket
-from .feedback import Answered, Pause, Remaining, Restrict, Spent, Update
+from .feedback import Answered, Counted, Pause, Remaining, Restrict, Resume, Spent, Update
 from .quota import Cause, Denied, MeterId, Quota, Seen
 
 EPSILON = 1e-9  # forgives rounding in sums of fractions
@@ -188,20 +188,26 @@ class Meter(ABC):
                     self._set_remaining(learned, learned.remaining - 1, stated=True)
                 elif success and mark >= learned.heard_at:
                     self._set_remaining(learned, learned.remaining + 1, stated=False)
-            case Pause(seconds, resume_at_once):
+            case Pause(seconds):
                 learned.paused_until = max(learned.paused_until, now + seconds)
-                if not resume_at_once:
-                    self._set_remaining(learned, 0, stated=False)
-                    learned.heard_at, learned.probe_at = mark_now, learned.paused_until
+                self._set_remaining(learned, 0, stated=False)
+                learned.heard_at, learned.probe_at = mark_now, learned.paused_until
+            case Resume() if not learned.stated:
+                self._set_remaining(learned, inf, stated=False)
             case Spent(_, used, age):
                 learned.total += used
                 self._correct_bucket(update, now)
-                if used and age < learned.window:
-                    self.keep(used, learned.window - age, now)
+                self._keep_in_window(learned, used, age, now)
+            case Counted(amount, age):
+                self._keep_in_window(learned, amount, age, now)
             case Restrict():
                 self._restrict(learned, update, now)
         last_use = max(now, learned.probe_at, learned.paused_until)
         learned.expires = last_use + max(REMEMBER, 4 * (self.per or learned.window))
+
+    def _keep_in_window(self, learned: Learned, amount: float, age: float, now: float) -> None:
+        if amount and learned.window and age < learned.window:
+            self.keep(amount, learned.window - age, now)
 
     def _correct_bucket(self, spent: Spent, now: float) -> None:
         if self.bucket and spent.used != spent.reserved:
@@ -213,8 +219,6 @@ class Meter(ABC):
 
     def _restrict(self, learned: Learned, update: Restrict, now: float) -> None:
         learned.allowed, learned.window, learned.pace, learned.in_flight, learned.lesson = update
-        if min(learned.pace, learned.in_flight) < inf and not learned.stated:
-            learned.remaining = inf  # these take the place of doubling
         if self.per is None:
             self._set_remaining(learned, learned.remaining, stated=learned.stated)
         if learned.pace == inf:

@@ -79,7 +79,7 @@ class Quotas:
         self.declared = tuple(declared)  # those of the user's limits
         # HTTP calls also need server meters, through which the server's feedback acts.
         self.server = server  # counts requests
-        self.server_tokens = server_tokens  # counts tokens, if no window is declared for them
+        self.server_tokens = server_tokens  # counts tokens, unless a declared window is trusted to
         self.route = route  # counts the requests of one of the server's named buckets
         counts = [quota for quota in declared if not quota.burst]
         self.buckets = tuple(quota for quota in declared if quota.burst)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import random
 import time
 from collections.abc import Sequence
-from math import inf
 from typing import Generic, TypeVar
 
 from .._core.errors import NeverFits, SluiceError
@@ -14,7 +12,7 @@ from .._core.feedback import Feedback, Reading
 from .._core.limits import Scope
 from .._core.quota import Quota
 from .._core.runtime import clock
-from .._limiter import LONGEST_PAUSE, Grant, next_rank
+from .._limiter import Grant, next_rank
 from ..providers import Reply, Request
 from ..providers._base import may_have_taken_effect
 from ..providers._headers import Headers
@@ -24,13 +22,11 @@ from .options import CallOptions
 from .origin import Origin, closed
 from .pricing import Pricing
 from .resets import ResetClock
-from .retry import Decision, decide
+from .retrier import Retrier
 from .sender import IDEMPOTENT, Sender
 
 R = TypeVar("R")
 
-MOST_EXCUSED = 5
-_TEACHING = (403, 429, 503)
 _ACCEPTED = Feedback("accepted")
 
 
@@ -54,9 +50,7 @@ class Call(Generic[R]):
         self._sent = redirected  # some attempt has left
         self._took_effect = False  # some attempt may have
         self._rank, self._closings = next_rank(), origin.closings
-        self._attempts = 0  # that have ended in a failure
-        self._failures = 0  # those of them that count against `Retry.attempts`
-        self._first_refused = self._last_failed = inf
+        self._retrier: Retrier | None = None  # made at the first failure
 
     async def run(self) -> R:
         try:
@@ -88,7 +82,7 @@ class Call(Generic[R]):
             began = clock() if self.max_wait or limiter.has_hook else 0
             try:
                 grant = await limiter.acquire(
-                    [demand], self._rank, self.max_wait, retry=self._attempts > 0 or self._sent
+                    [demand], self._rank, self.max_wait, retry=bool(self._retrier) or self._sent
                 )
             except NeverFits as error:
                 if pricing.narrow(error):
@@ -128,11 +122,9 @@ class Call(Generic[R]):
                 if await self._failed(attempt, failure, response):
                     return None
             else:
-                grant = attempt.grant
-                if grant.is_marked and status < 500:
-                    learner = self._origin.limiter.learner(grant)
-                    if learner.note_accepted(grant):
-                        await learner.conclude(grant)
+                limiter = self._origin.limiter
+                if status < 500 and (learner := limiter.note_accepted(attempt.grant)):
+                    await learner.accepted(attempt.grant)
                 self._answered(attempt, status, readings)
                 if self.pricing.fit and status < 300 and await self._was_cut(attempt, response):
                     return None
@@ -226,24 +218,17 @@ class Call(Generic[R]):
     async def _failed(self, attempt: Attempt, failure: Failure, response: R | None) -> bool:
         """Carry out the retry decision. True to send again; False to hand over what came."""
         origin, limiter, model = self._origin, self._origin.limiter, self.pricing.model
+        retrier = self._retrier = self._retrier or Retrier(origin, self._rank)
+        self._took_effect |= failure.verdict == "failed"
         if failure.verdict == "throttled" and self.pricing.explains_refusal():
             failure = failure._replace(verdict="oversized")
-        self._took_effect |= failure.verdict == "failed"
-        failure, learner = (
-            self._as_throttling(attempt.grant, failure),
-            limiter.learner(attempt.grant),
-        )
-        teaches = (
-            failure.verdict in ("throttled", "unavailable")
-            and failure.status in _TEACHING
-            and not failure.is_explained
-        )
-        if teaches:
-            learner.note_refused(attempt.grant, failure.asked_wait(), failure.status == 503)
-        decision = self._decide(
+        failure = retrier.read(attempt.grant, failure)
+        decision = retrier.decide(
             attempt,
             failure,
-            learner.next_probe() if teaches and failure.verdict == "throttled" else None,
+            self._route(failure.readings),
+            safe=self._is_safe_to_repeat(),
+            can_retry=self._sender.replayable and self._may_retry(),
         )
         if failure.verdict in ("throttled", "crowded"):
             limiter.emit("throttled", model, seconds=decision.wait, status=failure.status)
@@ -253,17 +238,11 @@ class Call(Generic[R]):
             return False
         if response is not None:
             self._sender.discard(response)
-        reserved, never_left = attempt.grant.reserved, failure.status is None and attempt.sends <= 1
-        if failure.is_refusal:
-            attempt.finish(charged=self.pricing.refused(reserved))
-        else:
-            free = failure.verdict == "unavailable" and never_left
-            attempt.finish(charged=[0] * len(reserved) if free else None)
-        if teaches:
-            await learner.refused(attempt.grant)
+        attempt.finish(charged=self._charge_for(attempt, failure, retrier))
+        await retrier.teach(attempt.grant)
         if decision.action == "raise" or not self._may_retry():
-            replayable = self._sender.replayable
-            error = await failure.error(origin, attempt.grant, self._attempts, replayable)
+            attempts, replayable = retrier.tries.failed, self._sender.replayable
+            error = await failure.error(origin, attempt.grant, attempts, replayable)
             raise error from failure.cause
         limiter.emit("retried", model, seconds=decision.wait, status=failure.status)
         self._back_to_waiting()
@@ -274,76 +253,14 @@ class Call(Generic[R]):
             self._rank = next_rank()
         return True
 
-    def _as_throttling(self, grant: Grant, failure: Failure) -> Failure:
-        """A 503 is taken for throttling while other calls get through, unless it follows one call."""
-        if failure.status != 503 or failure.verdict != "unavailable":
-            return failure
-        learner = self._origin.limiter.learner(grant)
-        return (
-            failure._replace(verdict="throttled")
-            if learner.may_be_throttled(self._rank)
-            else failure
-        )
-
-    def _counts(self, grant: Grant, failure: Failure, now: float) -> bool:
-        """Whether a failed attempt uses up one of the call's."""
-        origin, previous, self._last_failed = self._origin, self._last_failed, now
-        if failure.verdict != "throttled":
-            return failure.verdict != "crowded"
-        self._first_refused = min(self._first_refused, now)
-        if origin.count_was_lost():
-            return False
-        if self._attempts == 1 or self._attempts > MOST_EXCUSED * origin.retry.attempts:
-            return True
-        if origin.limiter.learner(grant).accepted_since(previous):
-            return False
-        blind = origin.retry.probe and failure.asked_wait() is None
-        return not (blind and now - self._first_refused < origin.longest_window)
-
-    def _decide(self, attempt: Attempt, failure: Failure, probe_in: float | None) -> Decision:
-        """Count the failure, decide, and tell the limiter of any pause."""
-        origin, grant, now = self._origin, attempt.grant, clock()
-        self._attempts += 1
-        self._failures += self._counts(grant, failure, now)
-        streak = origin.history.streaks.current(grant.server_id, now)
-        so_far, asked = (
-            streak.note_failure(self._rank, attempt.pauses_when_sent, now),
-            failure.asked_wait(),
-        )
-        decision = decide(
-            failure.verdict,
-            attempts=self._attempts,
-            failures=self._failures,
-            safe=self._is_safe_to_repeat(),
-            can_retry=self._sender.replayable and self._may_retry(),
-            asked=asked,
-            probe_in=probe_in,
-            streak=so_far,
-            retry=origin.retry,
-            chance=random.random(),
-        )
-        route = self._route(failure.readings)
-        feedback = Feedback(
-            "refused" if failure.is_refusal else "failed" if failure.status else "silent",
-            failure.readings,
-        )
-        if decision.pause != "call":
-            feedback = feedback._replace(
-                pause=decision.wait,
-                pause_of="slots"
-                if decision.pause == "slots"
-                else "route"
-                if route and failure.is_explained
-                else "all",
-                resume_at_once=origin.limiter.learner(grant).knows_limit(grant)
-                and failure.verdict == "throttled",
-            )
-        grant.replied(feedback, route)
-        if decision.pause == "all":
-            streak.note_pause(so_far.pauses, asked, decision.wait)
-            if now - streak.began > LONGEST_PAUSE:
-                grant.give_up_waiters(decision.wait)
-        return decision
+    def _charge_for(
+        self, attempt: Attempt, failure: Failure, retrier: Retrier
+    ) -> Sequence[float] | None:
+        """None leaves the reservation standing."""
+        reserved, never_left = attempt.grant.reserved, failure.status is None and attempt.sends <= 1
+        if (failure.verdict == "unavailable" and never_left) or retrier.is_free(attempt.grant):
+            return [0] * len(reserved)
+        return self.pricing.refused(reserved) if failure.is_refusal else None
 
     def _is_safe_to_repeat(self) -> bool:
         keyed = "idempotency-key" in self._headers or "x-idempotency-key" in self._headers

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .._limiter import LimiterOptions, flush
-from ..providers import Provider, Retry
+from ..providers import Provider, Retry, Tokens
+from ..providers._endpoints import plainly_model_calls
 from ..stores import MemoryStore, StoreLike, open_store
 from .origin import Origin
 
@@ -26,6 +27,8 @@ class Client:
             )
         if not isinstance(retry, Retry | None):
             raise TypeError(f"retry must be a Retry, such as Retry(attempts=3): {retry!r}")
+        if not (provider.limits or provider.tokens):
+            provider = replace(provider, tokens=Tokens(endpoint=plainly_model_calls))
         self.provider, self._retry = provider, retry or provider.retry
         self._store = _process_store if store is None else open_store(store)
         self._options = options

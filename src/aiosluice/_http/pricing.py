@@ -254,7 +254,7 @@ class Pricing:
 
     def refused(self, reserved: Sequence[float]) -> Sequence[float]:
         """What a call that drew a 429 is charged."""
-        if not self._origin.provider.refusals_count:
+        if self._origin.provider.refusals_count is False:
             return [0] * len(reserved)
         if self._rules and self._rules.refund:
             return self._units.overlay(reserved, self._rules.reserve(0, 0))

@@ -4,8 +4,9 @@ from .base import LimiterOptions
 from .grant import Grant
 from .limiter import Limiter, Permit
 from .local import Pace, open_file_limit
+from .quotas import Server
 from .schedulers import flush
-from .server import Server, ServerLimiter
+from .server import ServerLimiter
 from .status import Status, survey
 from .waiter import LONGEST_PAUSE, next_rank
 

@@ -15,7 +15,7 @@ from .._core.runtime import log
 from ..stores import MemoryStore, Store
 from .local import Pace, pacer
 from .messages import explain, never_fits, too_long
-from .quotas import QuotaCache
+from .quotas import QuotaCache, Server
 from .scheduler import Scheduler
 from .schedulers import memory_scheduler, scheduler_of
 from .status import Status, report
@@ -51,9 +51,8 @@ class BaseLimiter:
         store: Store,
         name: str,
         options: LimiterOptions,
-        server_scope: tuple[str, ...] | None = None,
+        server: Server | None = None,
         server_units: Sequence[str] = (),
-        probe: bool = False,
     ) -> None:
         for limit in limits:
             if not isinstance(limit, Rate | Slots):
@@ -67,11 +66,11 @@ class BaseLimiter:
         self._name, self._store, self._limits = name, store, _lowest(limits)
         self._headroom, self._max_queue, self._hook = headroom, max_queue, options.on_event
         self._local = () if pace is None else (pacer(pace, name),)
-        self._server_scope = server_scope
+        self._server_scope = server.scope if server else None
         self._queue_limit = None if max_queue is None else QueueLimit(name, max_queue)
         self._units = Units(name, limits, server_units)
         self._quotas = QuotaCache(
-            store, name, self._limits, self._units.places, headroom, margin, server_scope, probe
+            store, name, self._limits, self._units.places, headroom, margin, server
         )
         self._take = store.take if isinstance(store, MemoryStore) else None  # answers at once
         self._memory_scheduler = memory_scheduler(store) if isinstance(store, MemoryStore) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .._core.evidence import Sample
 from .._core.feedback import Answered, Feedback, Pause, Reading, Remaining, Spent, Update
 from .._core.quota import MeterId, Quota, Quotas, Reservation, Seen
 from .._core.runtime import clock
@@ -12,7 +13,7 @@ from .local import LocalLimit
 from .scheduler import Scheduler
 
 UNKNOWN_RESET = 60.0  # assumed if a server says what remains, and nobody says until when
-LONGEST_WAY = 1.0  # seconds that a request is assumed to take to the server, at most
+SHORTEST_WAY, LONGEST_WAY = 0.01, 1.0  # seconds that a request may be assumed to take to arrive
 
 
 class Grant:
@@ -32,6 +33,7 @@ class Grant:
         "_server",
         "_started",
         "quotas",
+        "sample",
         "sent_at",
     )
 
@@ -46,6 +48,7 @@ class Grant:
         self.quotas: Quotas = reservation.quotas
         assert self.quotas.server
         self.sent_at = now
+        self.sample: Sample | None = None  # the learner's record of it, if it was accepted
         self._scheduler, self._reservation, self._local = scheduler, reservation, local
         self._server, self._late_windows = self.quotas.server, late_windows
         self._started = self._replied = self._accepted = False
@@ -86,11 +89,13 @@ class Grant:
         counts.release(reservation, in_flight)
         if self._scheduler.waiters:
             self._scheduler.wake(
-                self.quotas.all + (route or self._server,) if changed else in_flight
+                (*self.quotas.all, route or self._server) if changed else in_flight
             )
 
     def settle(self, used: Sequence[float]) -> None:
         self._scheduler.counts.settle(self._reservation, used)
+        if self.sample and (tokens := self.quotas.server_tokens):
+            self.sample.tokens = used[tokens.unit]
         if self._scheduler.waiters:
             self._scheduler.wake(self.quotas.declared)
 
@@ -133,7 +138,7 @@ class Grant:
     def age(self, now: float) -> float:
         """For how long the server has counted the request, if its reply comes now."""
         elapsed = now - self.sent_at
-        return elapsed - min(elapsed / 2, LONGEST_WAY)
+        return elapsed - min(max(elapsed / 2, SHORTEST_WAY), LONGEST_WAY)
 
     def reserved_of(self, unit: str) -> float:
         return self._amount(self.reserved, unit)
@@ -179,7 +184,7 @@ class Grant:
             amount = self.reserved[self._server.unit]
             updates.append((self._server, Spent(amount, amount, self.age(clock()))))
         if feedback.pause is not None:
-            updates.append((paused, Pause(feedback.pause, feedback.resume_at_once)))
+            updates.append((paused, Pause(feedback.pause)))
         return updates
 
     def _remaining(

@@ -1,84 +1,35 @@
-"""Gathers what one scope's calls show of the server's limit, and keeps its lesson in the store."""
+"""Follows one scope's replies, and draws a lesson from each block of refusals."""
 
 from __future__ import annotations
 
 import asyncio
-import json
+import random
+from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from math import inf
 
 from .._core import lesson as rules
 from .._core.errors import StoreUnavailable
-from .._core.evidence import AcceptedCalls, FullWindow, Sample
-from .._core.feedback import Restrict
-from .._core.lesson import Facts, Lesson, Refusals
-from .._core.meter import MeterState, effective_limit
-from .._core.quota import Quota, Quotas, Seen
+from .._core.evidence import SHORTEST_WAIT, AcceptedCalls, Block, Sample, next_probe, window_of
+from .._core.lesson import Lesson
 from .._core.runtime import clock, spawn
-from ..stores._base import Counts
-from ..stores._layout import LESSON_FIELDS, from_stored, to_stored
 from .grant import Grant
+from .lessons import Meters
 
-GROW_EVERY = 0.02  # seconds
-NOISY_FOR = 300.0  # after refusals have proved to come at any pace
-BRIEF = 3.0  # seconds; 503s that last longer are an outage, unless they return as we speed up
+GROW_EVERY = 0.05  # seconds
+DENSE, RECENT = 3, 8  # so many refusals among so many replies are no accident
+BRIEF = 3.0  # seconds; 503s that last longer are an outage, unless the limit is known to be slow
+RELATED = 60.0  # seconds within which a second block confirms the first
+NOISY_FOR = 300.0  # seconds for which short blocks teach nothing, once they have proved to be noise
 
 
-class Meters:
-    """One scope's meters as they were read, with the lesson that they hold."""
-
-    def __init__(self, counts: Counts, quotas: Quotas, states: dict[Quota, MeterState]) -> None:
-        assert quotas.server
-        self._counts, self._quotas, self.states = counts, quotas, states
-        self._server = quotas.server
-        text = states[quotas.server].learned.lesson
-        self.lesson = Lesson(**from_stored(json.loads(text), LESSON_FIELDS)) if text else None
-        self.now = states[quotas.server].now
-
-    @classmethod
-    async def read(cls, counts: Counts, quotas: Quotas) -> Meters:
-        wanted = [*quotas.windows, *filter(None, [quotas.server, quotas.server_tokens])]
-        return cls(counts, quotas, dict(zip(wanted, await counts.read(wanted), strict=True)))
-
-    def limit(self, quota: Quota) -> float:
-        return effective_limit(quota.limit, quota.assumed, self.states[quota].learned.announced)
-
-    def facts(self, lesson: Lesson) -> Facts:
-        quota, server = self._holder(lesson), self.states[self._server]
-        state = self.states[quota]
-        return Facts(
-            self.now,
-            server.learned.total + server.pinned,
-            state.learned.total + state.pinned,
-            state.used,
-            state.used - state.pinned,
-            state.learned.pace,
-            self.limit(quota),
-        )
-
-    def teach(self, lesson: Lesson | None) -> None:
-        """Put a new lesson in force, or none."""
-        self.lesson = lesson and rules.drawn(lesson, self.facts(lesson))
-        self.restrict(self.lesson and rules.grown(self.lesson, self.facts(self.lesson), 0))
-
-    def restrict(self, figures: Lesson | None) -> None:
-        """A lesson whose figures have all been outgrown is dropped."""
-        updates = dict.fromkeys(self.states, Restrict())
-        if figures and min(figures.allowed, figures.pace, figures.in_flight) < inf:
-            window = 0 if figures.declared or figures.allowed == inf else figures.window
-            updates[self._holder(figures)] = Restrict(figures.allowed, window, figures.pace)
-            text = json.dumps(to_stored(self.lesson, LESSON_FIELDS))
-            on_server = updates[self._server]
-            updates[self._server] = on_server._replace(in_flight=figures.in_flight, lesson=text)
-        for quota, update in updates.items():
-            held = self.states[quota].learned
-            if update != (held.allowed, held.window, held.pace, held.in_flight, held.lesson):
-                self._counts.update(quota, update)
-
-    def _holder(self, lesson: Lesson) -> Quota:
-        """The meter that holds a lesson's window or pace."""
-        kind = lesson.unit, lesson.window if lesson.declared else None
-        return next((q for q in self.states if (q.id.unit, q.per) == kind), self._server)
+@dataclass
+class _OpenBlock(Block):
+    lesson: Lesson | None = None  # as it was at the first refusal; None until the store is read
+    read_at: float = inf  # when that was, on the store's clock
+    explained: bool = False  # by one of the lesson's counts, which has been revised
+    declared: Lesson | None = None  # the even pace of the user's limits, if they had room
 
 
 class Learner:
@@ -90,216 +41,202 @@ class Learner:
     def __init__(self, trust_windows: bool) -> None:
         self._trust_windows = trust_windows
         self._accepted = AcceptedCalls()
+        self._replies: deque[bool] = deque(maxlen=RECENT)  # True for a refusal
+        self._block: _OpenBlock | None = None
+        self._recovered = self._concluded = -inf  # the last block's end, and when we learned of it
+        self._blocked = 0.0  # for how long it lasted
         self._latency = 0.0  # of recent accepted calls
-        self._refusals: Refusals | None = None  # the run that has not ended yet
-        self._paused_at = -inf  # calls sent before this were in flight at the latest pause
-        self._refused = 0  # calls in the run
-        self._overloaded = False  # the run is of 503s, which may be an outage
-        self._store_time = inf  # of the run's first refusal
-        self._full: FullWindow | None = None  # the window that would explain the run
-        self._interval = 0.0  # between two calls, as far as is known; 0 if none has been accepted
-        self._first_share: Lesson | None = None
-        self._totals = Seen()  # at the latest refusal
-        self._in_flight_before = 0.0  # `Refusals.in_flight` of the previous run
-        self._most_in_flight = 0.0  # beside an accepted call, since the previous run
-        self._recovered_at = self._accepted_at = -inf
+        self._interval = 0.0  # between two calls at the limit; 0 if unknown
+        self._total = 0.0  # the calls of all processes, as last read
+        self._most_in_flight = 0.0  # accepted together, since the last block
         self._noisy_until = -inf
         self._growing: asyncio.Task[None] | None = None
-        self._grown_at = -inf
+        self.accepted_at = -inf
 
     # What a call's attempts report.
 
-    def note_accepted(self, grant: Grant) -> bool:
-        """True if this ends a run of refusals, and `conclude` must be awaited."""
-        now, seen = clock(), grant.seen
-        latency, self._accepted_at = now - grant.sent_at, now
-        self._latency += (latency - self._latency) / (4 if self._accepted else 1)
-        self._accepted.add(Sample(now - grant.age(now), seen.requests, seen.tokens))
-        if self._refusals:
-            return grant.sent_at >= self._paused_at
-        self._most_in_flight = max(self._most_in_flight, seen.in_flight)
-        if seen.has_lesson and (self._growing is None or self._growing.done()):
-            self._growing = spawn(self._grow(grant))
-        return False
+    async def accepted(self, grant: Grant) -> None:
+        """Call this before the grant hears of the reply, which lets more calls go."""
+        now, block = clock(), self._block
+        self._latency += (now - grant.sent_at - self._latency) / (4 if self._latency else 1)
+        self._replies.append(False)
+        self.accepted_at = now
+        if block and grant.sent_at > block.began and self._ends(block, grant):
+            self._block, self._concluded, self._most_in_flight = None, now, 0
+            with suppress(StoreUnavailable):
+                self._conclude(block, await Meters.read(grant), grant)
+            self._recovered, self._blocked = grant.sent_at, grant.sent_at - block.began
+        elif not block and grant.seen.has_lesson:
+            self._most_in_flight = max(self._most_in_flight, grant.seen.in_flight + 1)
+            if self._growing is None or self._growing.done():
+                self._growing = spawn(self._grow(grant))
+        grant.sample = Sample(now - grant.age(now), grant.seen.requests)
+        self._accepted.add(grant.sample)
 
-    def note_refused(self, grant: Grant, asked: float | None, overloaded: bool) -> None:
-        """`refused` follows, once the pause is in force."""
-        sent, seen, run = grant.sent_at, grant.seen, self._refusals
-        is_news = sent >= self._paused_at
-        if not (run or is_news):  # it belongs to a run that has been concluded
-            return
-        # Calls have left since the last refusal and not been refused, so this is a new run.
-        if run is None or (is_news and seen.has_lesson and seen.requests > self._totals.requests):
-            run = self._refusals = Refusals(sent, sent, inf)
-            self._refused, self._overloaded, self._store_time, self._full = 0, True, inf, None
-        self._refused += 1
-        self._overloaded &= overloaded
-        run.in_flight = min(run.in_flight, seen.in_flight)
-        if is_news:
-            self._paused_at, self._totals = clock(), seen
-            if self._full and sent >= self._full.frees_at:
-                run.too_short = self._full.seconds
-            run.pauses, run.asked = run.pauses + 1, asked
-            run.last = sent + (max(asked - 1, 0.6 * asked) if asked else 0)
-            self._full = self._accepted.full_window(run.last, seen, run.too_short)
-        if run.pauses >= 3 or self._refused >= 5:
-            self._noisy_until = -inf
+    def note_refusal(self, grant: Grant, asked: float | None, overloaded: bool) -> None:
+        """`refused` follows, once the pause is in force and the grant has been settled."""
+        self._replies.append(True)
+        sent = grant.sent_at
+        if self._block is None and sent >= self._concluded:  # and so under the present figures
+            self._block = _OpenBlock(sent, sent)
+        if self._block:
+            self._block.add(sent, clock(), asked or 0, overloaded)
 
     async def refused(self, grant: Grant) -> None:
         with suppress(StoreUnavailable):
-            meters = await Meters.read(grant.counts, grant.quotas)
-            if (run := self._refusals) and not self.is_noisy():
-                self._take_in(meters, run, grant)
-
-    async def conclude(self, grant: Grant) -> None:
-        """The server has accepted a call again."""
-        run, self._refusals = self._refusals, None
-        assert run
-        with suppress(StoreUnavailable):
-            meters = await Meters.read(grant.counts, grant.quotas)
-            settled = meters.lesson and meters.lesson.at > self._store_time  # by another process
-            if not (settled or self.is_noisy() or self._was_outage(run, grant.sent_at)):
-                if (lesson := self._conclusion(meters, run, grant)) is not meters.lesson:
-                    meters.teach(lesson)
-        self._in_flight_before, self._most_in_flight = run.in_flight, 0
-        self._recovered_at = grant.sent_at
+            meters = await Meters.read(grant)
+            if block := self._block:
+                self._take_in(block, meters, grant)
+            if self._may_resume(block, meters.lesson):
+                meters.resume()
 
     # What the retry decision asks.
 
-    def is_noisy(self) -> bool:
-        return clock() < self._noisy_until
+    @property
+    def refusals(self) -> int:
+        """How many the present block has."""
+        return self._block.refusals if self._block else 0
 
-    def accepted_since(self, time: float) -> bool:
-        return self._accepted_at > time
-
-    def knows_limit(self, grant: Grant) -> bool:
-        """Whether calls may resume at the learned figures, without a probe."""
-        return (
-            grant.seen.has_lesson
-            and not self._trust_windows
-            and bool(self._refusals and self._refusals.pauses == 1)
-        )
-
-    def may_be_throttled(self, rank: int) -> bool:
-        run = self._refusals
-        lasting = (
-            run
-            and clock() - run.began > max(BRIEF, 3 * self._interval)
-            and run.began - self._recovered_at > 2 * (clock() - run.began)
-        )
-        return self.has_calls_through() and not (self._trust_windows or self.is_noisy() or lasting)
-
-    def has_calls_through(self) -> bool:
-        """Whether the server has accepted anything since before the refusals."""
-        return bool(self._accepted or self._interval)
+    def is_throttling(self, grant: Grant, accepted_at: float) -> bool:
+        """Whether a 503 comes of our own pace. `accepted_at` is the server's last success."""
+        if self._trust_windows or self._is_noisy(self._block):
+            return False
+        likely = grant.seen.has_lesson or self._is_dense
+        return likely and clock() - accepted_at < self._longest_throttle(self._block)
 
     def next_probe(self) -> float | None:
-        """The wait before trying again, if there is evidence to go by.
+        """The wait before trying again, if there is evidence to go by."""
+        block = self._block
+        if block is None:
+            return SHORTEST_WAIT
+        fill = self._accepted.fill(block, self._total)
+        first_wait = self._interval
+        if not first_wait and fill:  # a bucket makes up for a wait that is short beside its burst
+            first_wait = min(fill.requests / 100, 0.3)
+        return next_probe(block, fill, max(first_wait, SHORTEST_WAIT), clock())
 
-        It doubles from the time of one call, up to a share of the time that the limit has taken to
-        fill and hold. It is cut short when a round window would have room.
-        """
-        run, full, now = self._refusals, self._full, clock()
-        if not (run and self.has_calls_through()):
-            return None
-        calls = full.requests if full else inf
-        first = self._interval or (min(calls, 100) * 0.01 if full else 0.05)
-        held_for = now - (min(full.began, run.began) if full else run.began)
-        longest = max(2 * first, held_for * min(1, max(0.2, 5 / calls)))
-        wait = min(first * 2.0 ** min(run.pauses - 1, 60), longest)
-        if full and full.frees_at - now < 1.5 * wait:
-            return max(full.frees_at - now, min(first, wait) / 2)
-        return wait
+    # While the server refuses.
 
-    # Drawing lessons.
+    def _ends(self, block: _OpenBlock, grant: Grant) -> bool:
+        """At an even pace, calls leave in the order of their turns. In a burst, any may win."""
+        paced = block.lesson and block.lesson.pace < inf
+        return bool(paced) or grant.sent_at >= block.paused_at
 
-    def _take_in(self, meters: Meters, run: Refusals, grant: Grant) -> None:
-        lesson, first = meters.lesson, self._store_time == inf
-        self._store_time = meters.now
-        share = self._first_share = self._share(meters, grant)
-        if self._trust_windows or (lesson and lesson.declared):
-            if share and not self._overloaded:
-                meters.teach(share)
-            run.explained = True
-        elif lesson is None:
-            self._interval = self._told_interval(meters, grant)
+    def _take_in(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
+        if block.lesson is None:
+            block.lesson, block.read_at = meters.lesson, meters.progress.at
+        lesson, self._total = block.lesson, meters.progress.requests
+        block.in_flight = min(block.in_flight, meters.in_flight)
+        if self._trust_windows:
+            if not block.overloaded and (share := _share(block, meters, grant)):
+                meters.teach(share, meters.progress)
+            return
+        if lesson.is_empty:
+            block.declared = _declared_pace(meters) or block.declared
+        paced = block.declared or lesson
+        self._interval = grant.reserved_of(paced.unit) / paced.pace
+        revised = rules.revised_in_flight(lesson, grant.seen.in_flight, meters.in_flight)
+        if not revised and lesson.allowed:
+            refused = {unit: grant.reserved_of(unit) for unit in lesson.allowed}
+            revised = rules.revised_window(lesson, meters.levels(lesson), refused)
+        if revised or block.explained:
+            meters.teach(revised or lesson, meters.progress)
+        block.explained = revised is not None
+
+    def _may_resume(self, block: _OpenBlock | None, lesson: Lesson) -> bool:
+        """Whether the lesson keeps calls back well enough. If not, they resume by doubling."""
+        if lesson.is_empty or lesson.declared:
+            return False
+        return block is None or block.explained or (lesson.pace < inf and block.pauses <= 2)
+
+    # When it accepts again.
+
+    def _conclude(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
+        known = meters.lesson.since.at > block.read_at  # another process has concluded
+        if self._trust_windows:
+            return
+        if not (known or block.explained) and self._teaches(block, meters.lesson, grant.sent_at):
+            self._draw(block, meters, grant)
+        if not meters.lesson.is_empty:
+            meters.resume()
+
+    def _teaches(self, block: Block, lesson: Lesson, recovered: float) -> bool:
+        if self._is_noisy(block):
+            return False
+        if block.overloaded and recovered - block.began > self._longest_throttle(block):
+            return False
+        repeated = not block.overloaded and block.began - self._recovered < RELATED
+        waited = not block.overloaded and block.asked > 0 and not self._interval
+        return (
+            not lesson.is_empty or block.refusals >= DENSE or self._is_dense or repeated or waited
+        )
+
+    def _draw(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
+        old, now, recovered = meters.lesson, meters.progress_when_sent(), grant.sent_at
+        blocked = recovered - block.began
+        fill = self._accepted.fill(block, now.requests)
+        brief = blocked <= 3 * self._latency + min(block.asked, 1.1)
+        if old.is_empty and brief and grant.seen.in_flight < block.in_flight < inf:
+            lesson = rules.in_flight_lesson(block)
+        elif fill and (window := window_of(block, fill, recovered)):
+            lesson = rules.window_lesson(fill, window)
+        elif old.pace < inf:
+            lesson = rules.revised_pace(old, now, blocked)
+        elif block.declared:
+            lesson = block.declared
+        elif fill:
+            lesson = rules.pace_lesson(block, fill, recovered)
         else:
-            facts = meters.facts(lesson)
-            run.count = facts.count
-            rate = facts.pace if lesson.pace < inf else lesson.allowed / (lesson.window or 1)
-            size = grant.reserved_of(lesson.unit)
-            self._interval = size / rate if rate < inf else self._latency / lesson.in_flight / 2
-            if first and (revised := rules.after_refusal(lesson, facts, run)):
-                run.explained = True
-                self._noisy_until = clock() + NOISY_FOR if rules.is_noise(revised) else -inf
-                meters.teach(None if self.is_noisy() else revised)
+            return
+        if old.pace < inf or old.allowed or old.patience > 3 * old.in_flight:  # it has been tested
+            lesson = replace(lesson, in_flight=old.in_flight)
+        if lesson.is_noise:
+            lesson, self._noisy_until = Lesson(), clock() + NOISY_FOR
+        meters.teach(lesson, now)
+        if fill and lesson.allowed:
+            meters.recount(fill)
 
-    def _conclusion(self, meters: Meters, run: Refusals, grant: Grant) -> Lesson | None:
-        lesson, recovered = meters.lesson, grant.sent_at
-        if self._trust_windows or (lesson and lesson.declared):
-            return lesson
-        brief = not run.asked or run.asked <= max(1.5, 10 * self._latency)
-        if brief and not (lesson and lesson.in_flight < inf):
-            if found := rules.as_concurrency(run, self._in_flight_before, self._most_in_flight):
-                return found
-        if lesson and run.explained and not run.lasted:
-            return lesson
-        # The sample of the call that ended the run is no part of what filled the window.
-        full = self._accepted.full_window(run.last, grant.seen, run.too_short, before=recovered)
-        has_rate = lesson is not None and min(lesson.pace, lesson.allowed) < inf
-        window = full and rules.as_window(full, recovered, self._latency)
-        if window and (not has_rate or (run.lasted and lesson and window.window > lesson.window)):
-            return window
-        if lesson and has_rate:
-            if run.explained and run.pauses == 1 and lesson.window:
-                return lesson
-            return rules.after_recovery(lesson, meters.facts(lesson), run)
-        if lesson and run.explained:
-            return lesson
-        if full:
-            return rules.as_pace(full, recovered)
-        return self._from_declared(meters, run, grant) or lesson
+    @property
+    def _is_dense(self) -> bool:
+        return sum(self._replies) >= DENSE
 
-    def _was_outage(self, run: Refusals, recovered: float) -> bool:
-        lasted = recovered - run.began
-        returned = run.began - self._recovered_at < 2 * lasted
-        return self._overloaded and lasted > max(BRIEF, 3 * self._interval) and not returned
+    def _is_noisy(self, block: Block | None) -> bool:
+        return clock() < self._noisy_until and (block is None or block.pauses <= 2 * DENSE)
 
-    def _share(self, meters: Meters, grant: Grant) -> Lesson | None:
-        """Holding back the fullest declared window holds back the others in step."""
-        shares = []
-        for quota in grant.quotas.windows:
-            state, limit = meters.states[quota], meters.limit(quota)
-            others = state.used - self._refused * grant.charged_of(quota.id.unit)
-            if quota.per and others >= rules.SLIGHT * limit:
-                level = others + grant.reserved_of(quota.id.unit) / 2
-                allowed = min(limit, state.learned.allowed)
-                shares.append(
-                    (level / limit, rules.as_share(quota.id.unit, quota.per, level, allowed))
-                )
-        return max(shares, key=lambda share: share[0])[1] if shares else None
-
-    def _told_interval(self, meters: Meters, grant: Grant) -> float:
-        """The even spacing of the declared request limits, if the server took any of our calls."""
-        intervals = [
-            quota.per / meters.limit(quota)
-            for quota in grant.quotas.windows
-            if quota.per and quota.id.unit == "requests"
-            if meters.states[quota].used > self._refused * grant.charged_of("requests")
-        ]
-        return max(intervals, default=0)
-
-    def _from_declared(self, meters: Meters, run: Refusals, grant: Grant) -> Lesson | None:
-        """Nothing was recorded before these refusals, as the declared limits seemed to be right."""
-        if self._first_share and grant.sent_at - run.began >= self._first_share.window / 4:
-            return self._first_share
-        return Lesson(pace=rules.UNDER / self._interval) if self._interval else None
+    def _longest_throttle(self, block: Block | None) -> float:
+        """A block that returns as soon as calls resume may last as long as the last one did."""
+        returned = block and block.began - self._recovered < 2 * self._blocked
+        return max(BRIEF, 3 * self._interval, 3 * self._blocked if returned else 0)
 
     async def _grow(self, grant: Grant) -> None:
-        await asyncio.sleep(self._grown_at + GROW_EVERY - clock())
-        self._grown_at = clock()
+        # An extra call that left together with another would test only the server's burst.
+        await asyncio.sleep(GROW_EVERY + random.random() * min(self._latency, 1))
         with suppress(StoreUnavailable):
-            meters = await Meters.read(grant.counts, grant.quotas)
-            if (lesson := meters.lesson) and not self._refusals:
-                meters.restrict(rules.grown(lesson, meters.facts(lesson), self._most_in_flight + 1))
-                grant.wake_waiters()
+            meters = await Meters.read(grant)
+            if not (meters.lesson.is_empty or self._block):
+                meters.grow(self._most_in_flight)
+
+
+def _declared_pace(meters: Meters) -> Lesson | None:
+    """The fullest of the user's windows, spread evenly. None if it holds nothing."""
+    paces = [
+        (state.used / limit, quota.id.unit, limit / quota.per)
+        for quota, state, limit in meters.declared()
+        if quota.per and state.used and quota.id.unit in ("requests", "tokens")
+    ]
+    if not paces:
+        return None
+    _, unit, pace = max(paces)
+    return Lesson(pace=rules.UNDER * pace, unit=unit)
+
+
+def _share(block: Block, meters: Meters, grant: Grant) -> Lesson | None:
+    """Holding back the fullest declared window holds back the others in step."""
+    shares = []
+    for quota, state, limit in meters.declared():
+        unit = quota.id.unit
+        others = state.used - block.refusals * grant.charged_of(unit)
+        if quota.per and others >= rules.SLIGHT * limit:
+            level, allowed = others + grant.reserved_of(unit) / 2, min(limit, state.learned.allowed)
+            shares.append((level / limit, rules.share_lesson(unit, quota.per, level, allowed)))
+    return max(shares, key=lambda share: share[0])[1] if shares else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from math import inf
 
 from .._core.limits import Limit, Scope
@@ -16,10 +17,21 @@ BUCKET_MARGIN = 0.03  # of the time that one unit takes to refill
 LEAST_SERVER_MARGIN = 0.05  # a request's way to the server does not shorten with the window
 
 
+@dataclass(frozen=True)
+class Server:
+    """What a limiter must know of a server, beside its limits."""
+
+    scope: tuple[str, ...] = ()  # whom its headers and refusals apply to
+    probe: bool = True  # if no limit is known, approach it by doubling
+    counts_tokens: bool = False
+    late_windows: bool = False  # it counts a call from its end
+    trust_windows: bool = False  # a refusal means that someone else spends a declared window
+
+
 class QuotaCache:
     """Keeps the quotas of the scopes in use. One that is idle for two periods is dropped.
 
-    With a `server_scope`, calls are HTTP requests. They also need the server meter of that scope,
+    With a `server`, calls are HTTP requests. They also need the server meters of its scope,
     and their windows begin when they are sent, not when they are admitted.
     """
 
@@ -31,12 +43,11 @@ class QuotaCache:
         units: Mapping[str, int],
         headroom: float,
         margin: float | None,
-        server_scope: tuple[str, ...] | None,
-        probe: bool,
+        server: Server | None,
     ) -> None:
         self._store, self._budget, self._limits, self._units = store, budget, limits, units
-        self._headroom, self._margin, self._server_scope = headroom, margin, server_scope
-        self._probe = probe and all(limit.limit == inf for limit in limits if limit.per)
+        self._headroom, self._margin, self._http = headroom, margin, server
+        self._unknown = all(limit.limit == inf for limit in limits if limit.per)
         self._period = max(1, min([60, *(limit.per for limit in limits if limit.per)]))
         self.after_fork()
         fork_aware.add(self)
@@ -74,13 +85,14 @@ class QuotaCache:
             return tuple((name, values[name]) for name in names)
 
         declared = [self._declared(limit, scope_of(limit.scope)) for limit in self._limits]
-        if (names := self._server_scope) is None:
+        if self._http is None:
             return Quotas(scope, declared)
+        names = self._http.scope
         server = self._server("requests", scope_of(names))
-        if self._probe:
+        if self._http.probe and self._unknown:
             server.probe, server.ordinary = True, 0
         windowless = not any(q.id.unit == "tokens" and q.per and not q.burst for q in declared)
-        has_tokens = windowless and "tokens" in self._units
+        has_tokens = "tokens" in self._units and (windowless or not self._http.trust_windows)
         tokens = self._server("tokens", scope_of(names)) if has_tokens else None
         route = self._server("requests", scope_of((*names, "bucket"))) if scope.bucket else None
         return Quotas(scope, declared, server, tokens, route)
@@ -91,7 +103,7 @@ class QuotaCache:
         return Quota(id, meter, inf, None, self._units[unit], assumed=True, ordinary=inf)
 
     def _declared(self, limit: Limit, scope: tuple[tuple[str, str | None], ...]) -> Quota:
-        per, size, http = limit.per and float(limit.per), float(limit.limit), self._server_scope
+        per, size, http = limit.per and float(limit.per), float(limit.limit), self._http
         id = MeterId(self._budget, limit.unit, per, scope, "bucket" if limit.burst else "count")
         quota = Quota(id, self._store.meter(id), size, per, self._units[limit.unit])
         quota.assumed, quota.ordinary = limit.assumed, inf

@@ -5,6 +5,7 @@ from __future__ import annotations
 from asyncio import Future, get_running_loop
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from .._core.events import Kind
@@ -19,20 +20,10 @@ from .grant import Grant
 from .learner import Learner
 from .local import CONNECTIONS, LocalLimit, give_back_all, take_all
 from .messages import too_long
+from .quotas import Server
 from .scheduler import Scheduler
 from .units import Units
 from .waiter import LONGEST_PAUSE, Outcome, Price, QueueLimit, TurnedAway, Waiter
-
-
-@dataclass(frozen=True)
-class Server:
-    """What a limiter must know of a server, beside its limits."""
-
-    scope: tuple[str, ...] = ()  # whom its headers and refusals apply to
-    probe: bool = True  # if no limit is known, approach it by doubling
-    counts_tokens: bool = False
-    late_windows: bool = False  # it counts a call from its end
-    trust_windows: bool = False  # a refusal means that someone else spends a declared window
 
 
 @dataclass(slots=True)
@@ -57,10 +48,11 @@ class ServerLimiter(BaseLimiter):
         options: LimiterOptions,
     ) -> None:
         units = ("requests", "tokens") if server.counts_tokens else ("requests",)
-        super().__init__(limits, store, name, options, server.scope, units, server.probe)
+        super().__init__(limits, store, name, options, server, units)
         self.name, self.headroom, self._server = name, options.headroom, server
         self._learners: Recent[MeterId, Learner] = store.in_process((Learner, name), Recent)
         self.units: Units = self._units
+        self.accepted_at = -inf  # when the last call that the server accepted was sent
         self.has_hook = self._hook is not None
         self._local_and_connections = (*self._local, CONNECTIONS)
         self._waits: set[Future[Any]] = set()  # what `interrupt` ends
@@ -123,6 +115,13 @@ class ServerLimiter(BaseLimiter):
         for limit in local:
             limit.confirm()
         return True
+
+    def note_accepted(self, grant: Grant) -> Learner | None:
+        """Gives the learner to tell, unless the declared limits have been right so far."""
+        self.accepted_at = grant.sent_at
+        if grant.is_marked:
+            return self.learner(grant)
+        return self._learners.get(grant.server_id) if self._learners else None
 
     def learner(self, grant: Grant) -> Learner:
         learner = self._learners.get(grant.server_id)

@@ -19,4 +19,6 @@ def _check_page(request: Request) -> None:
 def backresto(requests: float | None = None, per: float = 60, *, auth: Auth = Auth()) -> Provider:
     """300 requests a minute for each key. A refused request spends budget too."""
     limit = published(requests, 300, per, "requests", "key")
-    return Provider("backresto", limit, auth=auth, retry=Retry(), cost=_check_page)
+    return Provider(
+        "backresto", limit, auth=auth, retry=Retry(), refusals_count=True, cost=_check_page
+    )

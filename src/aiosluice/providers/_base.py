@@ -225,7 +225,7 @@ class Provider:
         tokens: How a model API counts tokens. Without it, bodies are not read.
         window: The period in seconds that the budget headers describe, if it is known.
         max_body: The largest request body, in bytes.
-        refusals_count: A 429 spends a request too.
+        refusals_count: A 429 spends a request too. By default it does, except in a flood of them.
         shrinks: The limits are known to be right, so a 429 means that someone else spends them.
         resend: A POST that may have taken effect can be sent again.
         cost: From a `Request` to the amounts that it costs. It may raise `NeverFits`.
@@ -242,7 +242,7 @@ class Provider:
     jobs: Jobs
     window: float | None
     max_body: float
-    refusals_count: bool
+    refusals_count: bool | None
     shrinks: bool
     resend: bool
     cost: Callable[[Request], Mapping[str, float] | None] | None
@@ -261,7 +261,7 @@ class Provider:
         jobs: Jobs = Jobs(),
         window: float | None = None,
         max_body: float = inf,
-        refusals_count: bool = True,
+        refusals_count: bool | None = None,
         shrinks: bool = False,
         resend: bool = False,
         cost: Callable[[Request], Mapping[str, float] | None] | None = None,

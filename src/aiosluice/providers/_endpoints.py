@@ -54,6 +54,12 @@ def model_calls_only(method: str, path: str) -> Endpoint:
     return Endpoint("nothing") if endpoint.spends == "request" else endpoint
 
 
+def plainly_model_calls(method: str, path: str) -> Endpoint:
+    """As `openai_style`, for a service that may be no model API at all."""
+    plain = path.rstrip("/").endswith(("/completions", "/embeddings", "/v1/responses", "/v1/messages"))
+    return openai_style(method, path) if plain else Endpoint("request")
+
+
 def whole_number(value: Any) -> int | None:
     """A count from a JSON document, which may hold anything."""
     kind = type(value)

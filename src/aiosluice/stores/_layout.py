@@ -90,18 +90,17 @@ LEARNED_FIELDS = {
 VERSION_1_SHARE = "share"
 BUCKET_FIELDS = {"level": "level", "since": "since", "rate": "rate"}
 LESSON_FIELDS = {
-    "unit": "unit",
-    "declared": "declared",
     "allowed": "allowed",
     "window": "window",
+    "declared": "declared",
     "pace": "pace",
+    "unit": "unit",
     "in_flight": "in_flight",
-    "at": "at",
-    "requests": "requests",
-    "total": "total",
-    "confirmed": "confirmed",
+    "patience": "patience",
+    "period": "period",
     "strikes": "strikes",
-    "sustained": "sustained",
+    "struck_pace": "struck_pace",
+    "since": "since",  # a list: time, requests, tokens
 }
 
 

@@ -35,6 +35,8 @@ _CHANGES = {
     feedback.Remaining: "remaining",
     feedback.Answered: "answered",
     feedback.Pause: "pause",
+    feedback.Resume: "resume",
+    feedback.Counted: "counted",
     feedback.Spent: "spent",
     feedback.Restrict: "restrict",
 }

@@ -296,27 +296,32 @@ function updates.answered(m, learned, mark, success)
   end
 end
 
-function updates.pause(m, learned, seconds, resume_at_once)
+function updates.pause(m, learned, seconds)
   learned.paused_until = max(learned.paused_until, now + seconds)
-  if not resume_at_once then
-    set_remaining(m, 0, false)
-    learned.heard_at, learned.probe_at = now, learned.paused_until
+  set_remaining(m, 0, false)
+  learned.heard_at, learned.probe_at = now, learned.paused_until
+end
+
+function updates.resume(m, learned)
+  if not learned.stated then set_remaining(m, INF, false) end
+end
+
+function updates.counted(m, learned, amount, age)
+  if amount > 0 and learned.window > 0 and age < learned.window then
+    kept = kept + 1
+    put(m, clock .. ":" .. kept, amount, learned.window - age, false, false, "", 0)
   end
 end
 
 function updates.spent(m, learned, reserved, used, age)
   learned.total = learned.total + used
   correct_bucket(m, reserved, used)
-  if used > 0 and age < learned.window then
-    kept = kept + 1
-    put(m, clock .. ":" .. kept, used, learned.window - age, false, false, "", 0)
-  end
+  updates.counted(m, learned, used, age)
 end
 
 function updates.restrict(m, learned, allowed, window, pace, in_flight, lesson)
   learned.allowed, learned.window, learned.lesson = min(INF, allowed), window, lesson
   learned.pace, learned.in_flight = min(INF, pace), min(INF, in_flight)
-  if min(learned.pace, learned.in_flight) < INF and not learned.stated then learned.remaining = INF end
   if not m.per then set_remaining(m, learned.remaining, learned.stated) end
   m.bucket = learned.pace < INF and (m.bucket or new_bucket()) or nil
   if m.bucket then m.bucket.rate = learned.pace end
