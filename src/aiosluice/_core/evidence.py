@@ -15,6 +15,7 @@ TESTED_WINDOWS = tuple(seconds for seconds in ROUND_WINDOWS if seconds not in (3
 NEARLY = 0.92  # of a window: a refusal this late shows that it is no shorter
 LEAST_BURST = 5  # calls; a window of fewer is learned as a pace
 SHORTEST_WAIT = 0.02  # seconds
+PROBE_SPACING = 0.25  # of the time for which the limit has been full
 MOST_SAMPLES = 512
 
 
@@ -53,6 +54,10 @@ class Block:
     in_flight: float = inf  # the fewest calls that were left in flight after a refusal
     overloaded: bool = True  # every refusal was a 503, so this may be an outage
 
+    @property
+    def seconds(self) -> float:
+        return self.until - self.began
+
     def add(self, sent: float, now: float, asked: float, overloaded: bool) -> None:
         self.refusals += 1
         self.overloaded &= overloaded
@@ -81,8 +86,8 @@ class AcceptedCalls:
             first.tokens += second.tokens
         self._samples[: len(older)] = older[::2]
 
-    def fill(self, block: Block, total: float) -> Fill | None:
-        """The calls since the last gap that is long beside the time from it to the block's end.
+    def fill(self, end: float, total: float) -> Fill | None:
+        """The calls since the last gap that is long beside the time from that gap to `end`.
 
         `total` is how many calls all processes have sent, without the refused ones.
         """
@@ -90,11 +95,10 @@ class AcceptedCalls:
         if not samples:
             return None
         first = len(samples) - 1
-        while (
-            first
-            and samples[first].at - samples[first - 1].at
-            < (max(block.until, samples[-1].at) - samples[first].at + SHORTEST_WAIT) / 4
-        ):
+        while first:
+            gap, since = samples[first].at - samples[first - 1].at, end - samples[first].at
+            if gap > max(since / 4, SHORTEST_WAIT):
+                break
             first -= 1
         ours = samples[first:]
         requests = sum(sample.requests for sample in ours)
@@ -112,9 +116,11 @@ def next_probe(block: Block, fill: Fill | None, first_wait: float, now: float) -
     """
     wait: float = first_wait * 2.0 ** min(block.pauses - 1, 60)
     if fill is None:
-        return wait
+        return min(wait, max(2 * first_wait, PROBE_SPACING * (now - block.began)))
     held = now - min(fill.began, block.began)
-    wait = min(wait, max(2 * first_wait, held * min(1, max(0.3, LEAST_BURST / fill.requests))))
+    wait = min(
+        wait, max(2 * first_wait, held * min(1, max(PROBE_SPACING, LEAST_BURST / fill.requests)))
+    )
     if fill.requests >= LEAST_BURST:
         for window in TESTED_WINDOWS:
             for due in (NEARLY + 0.02) * window, 1.005 * window:

@@ -24,7 +24,7 @@ UNDER = 0.97  # of a pace that was refused
 GROWTH = 0.03  # a pace gains this share after `patience` calls, and eight times it after twice that
 LEAST_PATIENCE, MOST_PATIENCE = 8, 150  # calls; both are higher for a fast or a long limit
 OUTGROWN = 16  # a pace that has grown this many times without a refusal is dropped
-NEAR = 0.8  # of a count: a refusal below this has some other cause
+NEAR = 0.75  # of a count: a refusal below this has some other cause
 SLIGHT = 0.1  # of a declared limit: a use this low is not what drew a refusal
 STEEPEST = 0.4  # one refusal leaves at least this much of our share of a declared limit
 
@@ -46,7 +46,8 @@ class Lesson:
     unit: str = "requests"
     in_flight: float = inf
     patience: float = LEAST_PATIENCE  # calls
-    period: float = 0  # about how long the server takes to notice that a pace is too fast
+    depth: float = 1  # the calls that the server takes at once, and so before it notices a pace
+    confirmed: bool = False  # a refusal has come where it was expected
     strikes: int = 0  # refusals in a row that came sooner than expected
     struck_pace: float = 0  # the pace at the third of those
     since: Progress = Progress()  # noqa: RUF009
@@ -80,8 +81,15 @@ def pace_lesson(block: Block, fill: Fill, recovered: float) -> Lesson:
     boost = 1 + block.refusals / (block.refusals + fill.requests)
     by_tokens = fill.tokens and fill.requests >= LEAST_BURST
     unit, amount = ("tokens", fill.tokens) if by_tokens else ("requests", fill.requests)
-    patience = max(LEAST_PATIENCE, fill.requests / 2)
-    return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, period=seconds)
+    patience = max(LEAST_PATIENCE, fill.requests)
+    return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, depth=fill.requests)
+
+
+def declared_lesson(unit: str, pace: float, accepted: float) -> Lesson:
+    """The user's limit, spread evenly. The server took only so many of its calls at once."""
+    return Lesson(
+        pace=UNDER * pace, unit=unit, patience=max(MOST_PATIENCE, accepted), depth=accepted
+    )
 
 
 def share_lesson(unit: str, window: float, level: float, allowed: float) -> Lesson:
@@ -92,16 +100,15 @@ def share_lesson(unit: str, window: float, level: float, allowed: float) -> Less
 # Revising one. A count is revised at the refusal, and a pace when the block has ended.
 
 
-def revised_in_flight(lesson: Lesson, beside: float, left: float) -> Lesson | None:
-    """The refused call was sent `beside` so many others, and `left` are in flight now.
-
-    None if that is too few to explain the refusal.
-    """
-    if beside >= lesson.in_flight:
-        in_flight = max(lesson.in_flight, min(beside, left))
-        return _tested(replace(lesson, in_flight=in_flight), True, 2 * in_flight)
-    if beside >= NEAR * lesson.in_flight and lesson.pace == inf and not lesson.allowed:
-        return _tested(replace(lesson, in_flight=beside), False, 2 * beside)
+def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -> Lesson | None:
+    """None if the number of calls in flight does not explain the refusal."""
+    if not lesson.confirmed and most_accepted >= 1.5 * lesson.in_flight + 0.5:
+        return None
+    if refused_at >= lesson.in_flight:
+        return _tested(replace(lesson, in_flight=refused_at), True, 2 * refused_at)
+    alone = lesson.pace == inf and not lesson.allowed
+    if alone and refused_at >= NEAR * lesson.in_flight and lesson.strikes < 3:
+        return _tested(replace(lesson, in_flight=refused_at), False, 2 * refused_at)
     return None
 
 
@@ -119,25 +126,30 @@ def revised_window(
     return _tested(replace(lesson, allowed={**allowed, unit: levels[unit]}), False, 0)
 
 
-def revised_pace(lesson: Lesson, now: Progress, blocked: float) -> Lesson:
-    """The limit lies between the pace that was refused and what the server let through."""
+def revised_pace(lesson: Lesson, now: Progress, blocked: float, lost: float) -> Lesson:
+    """The server refused for `blocked` seconds at least, and no call went for `lost` seconds."""
     calls = max(1, now.requests - lesson.since.requests)
     amount = max(1, now.tokens - lesson.since.tokens) if lesson.unit == "tokens" else calls
-    refused = lesson.pace * _growth(lesson, calls)
-    busy = min(now.at - lesson.since.at - blocked, amount / lesson.pace)  # without idle time
-    measured = min(refused, amount / (max(busy, amount / refused) + blocked))
-    pace = UNDER * min(sqrt(measured * refused), 1.25 * measured)
+    size, early = amount / calls, calls < 0.6 * lesson.patience
+    strikes = lesson.strikes if early else 0
 
-    period = max(lesson.period, blocked)
-    calls_a_second = pace * calls / amount
-    expected = 0.6 <= calls / lesson.patience <= 1.8
+    # The last calls before the refusal went too fast. The time of the block is added to theirs.
+    last = max(1, lesson.depth / 2**strikes)
+    pace = lesson.pace * _growth(lesson, calls - last / 2)
+    pace = last * size / (last * size / pace + blocked)
+    if lesson.depth > 2 and not early:  # the limit lies between that and the average so far
+        average = amount / min(now.at - lesson.since.at, amount / lesson.pace + lost)
+        pace = sqrt(pace * min(pace, max(average, lesson.pace)))
+    pace *= max(0.7, 1 - (1 - UNDER) * 2**strikes)
+
+    depth = max(lesson.depth, blocked * pace / size)
     revised = _tested(
-        replace(lesson, pace=pace, period=period),
-        expected,
-        least=calls_a_second * period / 2,
-        most=calls_a_second * max(10, 3 * period, 30 * blocked),
+        replace(lesson, pace=pace, depth=depth),
+        expected=not early and calls <= 2 * lesson.patience,
+        least=depth / 2,
+        most=max(3 * depth, max(10, 30 * lost) * pace / size),
     )
-    if calls > lesson.patience:
+    if not early:
         return replace(revised, strikes=0)
     return replace(revised, struck_pace=pace) if revised.strikes == 3 else revised
 
@@ -145,7 +157,8 @@ def revised_pace(lesson: Lesson, now: Progress, blocked: float) -> Lesson:
 def _tested(lesson: Lesson, expected: bool, least: float, most: float = 0) -> Lesson:
     patience = lesson.patience * 3 if expected else lesson.patience / 2
     patience = max(LEAST_PATIENCE, least, min(patience, max(MOST_PATIENCE, most, 10 * least)))
-    return replace(lesson, patience=patience, strikes=0 if expected else lesson.strikes + 1)
+    strikes, confirmed = 0 if expected else lesson.strikes + 1, lesson.confirmed or expected
+    return replace(lesson, patience=patience, strikes=strikes, confirmed=confirmed)
 
 
 # Growing one.
@@ -157,9 +170,11 @@ def grown_pace(lesson: Lesson, now: Progress) -> float:
 
 
 def grown_count(lesson: Lesson, now: Progress, base: float, reached: float, step: float) -> float:
-    """One more call is tried in time. Each one that gets through allows two more."""
-    due = now.requests - lesson.since.requests >= lesson.patience
-    return base + step * due + 2 * max(0, reached - base)
+    """One more call is tried in time. If it gets through, more follow as a pace would grow."""
+    calls = now.requests - lesson.since.requests
+    if calls < lesson.patience:
+        return base
+    return base + step + min(2 * max(0, reached - base), base * (_growth(lesson, calls) - 1))
 
 
 def grown_share(lesson: Lesson, now: Progress, base: float, limit: float) -> float:

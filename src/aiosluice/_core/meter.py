@@ -224,7 +224,7 @@ class Meter(ABC):
         if learned.pace == inf:
             self.bucket = None
         else:
-            self.bucket = self.bucket or Bucket(since=now)
+            self.bucket = self.bucket or Bucket(1, now)  # the last call has had its turn
             self.bucket.rate = learned.pace
 
     def forget_if_old(self, now: float) -> None:

@@ -135,6 +135,11 @@ class Grant:
     def seen(self) -> Seen:
         return self._reservation.seen if self._reservation.mark else Seen()
 
+    @property
+    def waiting(self) -> int:
+        """How many calls wait in this process."""
+        return len(self._scheduler.waiters)
+
     def age(self, now: float) -> float:
         """For how long the server has counted the request, if its reply comes now."""
         elapsed = now - self.sent_at

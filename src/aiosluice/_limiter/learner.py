@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from .._core import lesson as rules
@@ -28,7 +28,10 @@ NOISY_FOR = 300.0  # seconds for which short blocks teach nothing, once they hav
 class _OpenBlock(Block):
     lesson: Lesson | None = None  # as it was at the first refusal; None until the store is read
     read_at: float = inf  # when that was, on the store's clock
-    explained: bool = False  # by one of the lesson's counts, which has been revised
+    explained: bool | None = None  # by one of the lesson's counts, which has been revised
+    charged: dict[str, float] = field(
+        default_factory=lambda: defaultdict(float)
+    )  # for its refusals, by unit
     declared: Lesson | None = None  # the even pace of the user's limits, if they had room
 
 
@@ -49,6 +52,10 @@ class Learner:
         self._interval = 0.0  # between two calls at the limit; 0 if unknown
         self._total = 0.0  # the calls of all processes, as last read
         self._most_in_flight = 0.0  # accepted together, since the last block
+        self._refused_at = -inf
+        self._answered: deque[float] = deque(
+            maxlen=64
+        )  # when the last accepted calls' replies came
         self._noisy_until = -inf
         self._growing: asyncio.Task[None] | None = None
         self.accepted_at = -inf
@@ -60,23 +67,25 @@ class Learner:
         now, block = clock(), self._block
         self._latency += (now - grant.sent_at - self._latency) / (4 if self._latency else 1)
         self._replies.append(False)
+        self._answered.append(now)
         self.accepted_at = now
+        if grant.sent_at > self._refused_at:  # so none of those beside it was about to be refused
+            self._most_in_flight = max(self._most_in_flight, grant.seen.in_flight + 1)
         if block and grant.sent_at > block.began and self._ends(block, grant):
-            self._block, self._concluded, self._most_in_flight = None, now, 0
+            self._block, self._concluded = None, now
             with suppress(StoreUnavailable):
                 self._conclude(block, await Meters.read(grant), grant)
+            self._most_in_flight = 0
             self._recovered, self._blocked = grant.sent_at, grant.sent_at - block.began
-        elif not block and grant.seen.has_lesson:
-            self._most_in_flight = max(self._most_in_flight, grant.seen.in_flight + 1)
-            if self._growing is None or self._growing.done():
-                self._growing = spawn(self._grow(grant))
+        elif not block and grant.seen.has_lesson and (not self._growing or self._growing.done()):
+            self._growing = spawn(self._grow(grant))
         grant.sample = Sample(now - grant.age(now), grant.seen.requests)
         self._accepted.add(grant.sample)
 
     def note_refusal(self, grant: Grant, asked: float | None, overloaded: bool) -> None:
         """`refused` follows, once the pause is in force and the grant has been settled."""
         self._replies.append(True)
-        sent = grant.sent_at
+        sent, self._refused_at = grant.sent_at, clock()
         if self._block is None and sent >= self._concluded:  # and so under the present figures
             self._block = _OpenBlock(sent, sent)
         if self._block:
@@ -109,7 +118,7 @@ class Learner:
         block = self._block
         if block is None:
             return SHORTEST_WAIT
-        fill = self._accepted.fill(block, self._total)
+        fill = self._accepted.fill(clock(), self._total)
         first_wait = self._interval
         if not first_wait and fill:  # a bucket makes up for a wait that is short beside its burst
             first_wait = min(fill.requests / 100, 0.3)
@@ -126,28 +135,37 @@ class Learner:
         if block.lesson is None:
             block.lesson, block.read_at = meters.lesson, meters.progress.at
         lesson, self._total = block.lesson, meters.progress.requests
-        block.in_flight = min(block.in_flight, meters.in_flight)
+        ended = sum(at > grant.sent_at for at in self._answered)  # while the refusal was on its way
+        slow = self._latency == 0 or self._latency > 2 * (self._refused_at - grant.sent_at)
+        block.in_flight = min(block.in_flight, meters.in_flight + ended if slow else 0)
+        for unit in {quota.id.unit for quota in grant.quotas.windows}:
+            block.charged[unit] += grant.charged_of(unit)
         if self._trust_windows:
             if not block.overloaded and (share := _share(block, meters, grant)):
                 meters.teach(share, meters.progress)
             return
         if lesson.is_empty:
-            block.declared = _declared_pace(meters) or block.declared
+            block.declared = _declared_pace(block, meters, grant)
         paced = block.declared or lesson
         self._interval = grant.reserved_of(paced.unit) / paced.pace
-        revised = rules.revised_in_flight(lesson, grant.seen.in_flight, meters.in_flight)
+        if block.explained is False:  # the later refusals of a burst show the counts more truly
+            return
+        revised = rules.revised_in_flight(lesson, block.in_flight, self._most_in_flight)
         if not revised and lesson.allowed:
             refused = {unit: grant.reserved_of(unit) for unit in lesson.allowed}
             revised = rules.revised_window(lesson, meters.levels(lesson), refused)
         if revised or block.explained:
             meters.teach(revised or lesson, meters.progress)
+            block.read_at = meters.progress.at
+        if block.explained and not revised:
+            meters.double()
         block.explained = revised is not None
 
     def _may_resume(self, block: _OpenBlock | None, lesson: Lesson) -> bool:
         """Whether the lesson keeps calls back well enough. If not, they resume by doubling."""
         if lesson.is_empty or lesson.declared:
             return False
-        return block is None or block.explained or (lesson.pace < inf and block.pauses <= 2)
+        return block is None or bool(block.explained) or (lesson.pace < inf and block.pauses <= 2)
 
     # When it accepts again.
 
@@ -173,28 +191,32 @@ class Learner:
 
     def _draw(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
         old, now, recovered = meters.lesson, meters.progress_when_sent(), grant.sent_at
-        blocked = recovered - block.began
-        fill = self._accepted.fill(block, now.requests)
-        brief = blocked <= 3 * self._latency + min(block.asked, 1.1)
-        if old.is_empty and brief and grant.seen.in_flight < block.in_flight < inf:
+        fill = self._accepted.fill(recovered, now.requests)
+        if old.is_empty and self._is_concurrency(block, grant):
             lesson = rules.in_flight_lesson(block)
         elif fill and (window := window_of(block, fill, recovered)):
             lesson = rules.window_lesson(fill, window)
         elif old.pace < inf:
-            lesson = rules.revised_pace(old, now, blocked)
+            lesson = rules.revised_pace(old, now, block.seconds, recovered - block.began)
         elif block.declared:
             lesson = block.declared
         elif fill:
             lesson = rules.pace_lesson(block, fill, recovered)
         else:
             return
-        if old.pace < inf or old.allowed or old.patience > 3 * old.in_flight:  # it has been tested
+        if old.in_flight < inf and (old.pace < inf or old.allowed or old.confirmed):
             lesson = replace(lesson, in_flight=old.in_flight)
         if lesson.is_noise:
             lesson, self._noisy_until = Lesson(), clock() + NOISY_FOR
         meters.teach(lesson, now)
         if fill and lesson.allowed:
             meters.recount(fill)
+
+    def _is_concurrency(self, block: Block, recovery: Grant) -> bool:
+        """It refused beside as many calls as it ever took, and had room once some had ended."""
+        full = block.in_flight >= rules.NEAR * self._most_in_flight
+        brief = block.seconds <= 3 * self._latency
+        return full and brief and recovery.seen.in_flight < block.in_flight < inf
 
     @property
     def _is_dense(self) -> bool:
@@ -217,25 +239,24 @@ class Learner:
                 meters.grow(self._most_in_flight)
 
 
-def _declared_pace(meters: Meters) -> Lesson | None:
-    """The fullest of the user's windows, spread evenly. None if it holds nothing."""
-    paces = [
-        (state.used / limit, quota.id.unit, limit / quota.per)
-        for quota, state, limit in meters.declared()
-        if quota.per and state.used and quota.id.unit in ("requests", "tokens")
-    ]
-    if not paces:
-        return None
-    _, unit, pace = max(paces)
-    return Lesson(pace=rules.UNDER * pace, unit=unit)
+def _declared_pace(block: _OpenBlock, meters: Meters, grant: Grant) -> Lesson | None:
+    """From the fullest of the user's windows. None if the server took none of its calls."""
+    lessons = []
+    for quota, state, limit in meters.declared():
+        unit = quota.id.unit
+        accepted, size = state.used - block.charged[unit], grant.reserved_of(unit)
+        if quota.per and accepted > 0 and size and unit in ("requests", "tokens"):
+            lesson = rules.declared_lesson(unit, limit / quota.per, accepted / size)
+            lessons.append((accepted / limit, lesson))
+    return max(lessons, key=lambda pair: pair[0])[1] if lessons else None
 
 
-def _share(block: Block, meters: Meters, grant: Grant) -> Lesson | None:
+def _share(block: _OpenBlock, meters: Meters, grant: Grant) -> Lesson | None:
     """Holding back the fullest declared window holds back the others in step."""
     shares = []
     for quota, state, limit in meters.declared():
         unit = quota.id.unit
-        others = state.used - block.refusals * grant.charged_of(unit)
+        others = state.used - block.charged[unit]
         if quota.per and others >= rules.SLIGHT * limit:
             level, allowed = others + grant.reserved_of(unit) / 2, min(limit, state.learned.allowed)
             shares.append((level / limit, rules.share_lesson(unit, quota.per, level, allowed)))

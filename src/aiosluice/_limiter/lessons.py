@@ -8,7 +8,7 @@ from math import inf
 
 from .._core import lesson as rules
 from .._core.evidence import Fill
-from .._core.feedback import Counted, Restrict, Resume
+from .._core.feedback import Counted, Pause, Restrict, Resume
 from .._core.lesson import Lesson, Progress
 from .._core.meter import MeterState, effective_limit
 from .._core.quota import Quota
@@ -68,6 +68,10 @@ class Meters:
         """After any pause, let calls go at the lesson's figures."""
         self._grant.counts.update(self._server, Resume())
         self._grant.wake_waiters()
+
+    def double(self) -> None:
+        """Take back a `resume`."""
+        self._grant.counts.update(self._server, Pause(0))
 
     def grow(self, most_in_flight: float) -> None:
         lesson, now, allowed = self.lesson, self.progress, {}

@@ -9,10 +9,12 @@ from math import inf
 from typing import Any
 
 from .._core.events import Kind
+from .._core.feedback import Pause
 from .._core.limits import Limit, Scope
 from .._core.meter import MeterState
 from .._core.quota import MeterId, Quota, Quotas, Reservation
 from .._core.recent import Recent
+from .._core.runtime import clock
 from ..stores import Store
 from ..stores._base import Entry
 from .base import BaseLimiter, LimiterOptions
@@ -24,6 +26,10 @@ from .quotas import Server
 from .scheduler import Scheduler
 from .units import Units
 from .waiter import LONGEST_PAUSE, Outcome, Price, QueueLimit, TurnedAway, Waiter
+
+
+CROWD = 10  # waiting calls
+QUICK = 0.01  # of a window: a round trip that doubling can afford
 
 
 @dataclass(slots=True)
@@ -53,6 +59,7 @@ class ServerLimiter(BaseLimiter):
         self._learners: Recent[MeterId, Learner] = store.in_process((Learner, name), Recent)
         self.units: Units = self._units
         self.accepted_at = -inf  # when the last call that the server accepted was sent
+        self._untried = not server.trust_windows  # no crowd has waited for a window yet
         self.has_hook = self._hook is not None
         self._local_and_connections = (*self._local, CONNECTIONS)
         self._waits: set[Future[Any]] = set()  # what `interrupt` ends
@@ -121,7 +128,19 @@ class ServerLimiter(BaseLimiter):
         self.accepted_at = grant.sent_at
         if grant.is_marked:
             return self.learner(grant)
+        if self._untried and grant.waiting >= CROWD:
+            self._reopen_gently(grant)
         return self._learners.get(grant.server_id) if self._learners else None
+
+    def _reopen_gently(self, grant: Grant) -> None:
+        """Let the first crowd that waits for a window go by doubling, if that costs next to nothing.
+
+        A server that counts its refusals may not have room for a whole window at once.
+        """
+        self._untried = False
+        window = min((quota.per for quota in grant.quotas.windows if quota.per), default=0)
+        if grant.quotas.server and clock() - grant.sent_at < QUICK * window:
+            grant.counts.update(grant.quotas.server, Pause(0))
 
     def learner(self, grant: Grant) -> Learner:
         learner = self._learners.get(grant.server_id)

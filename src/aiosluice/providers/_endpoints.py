@@ -56,7 +56,9 @@ def model_calls_only(method: str, path: str) -> Endpoint:
 
 def plainly_model_calls(method: str, path: str) -> Endpoint:
     """As `openai_style`, for a service that may be no model API at all."""
-    plain = path.rstrip("/").endswith(("/completions", "/embeddings", "/v1/responses", "/v1/messages"))
+    plain = path.rstrip("/").endswith(
+        ("/completions", "/embeddings", "/v1/responses", "/v1/messages")
+    )
     return openai_style(method, path) if plain else Endpoint("request")
 
 

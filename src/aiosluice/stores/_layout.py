@@ -97,7 +97,8 @@ LESSON_FIELDS = {
     "unit": "unit",
     "in_flight": "in_flight",
     "patience": "patience",
-    "period": "period",
+    "depth": "depth",
+    "confirmed": "confirmed",
     "strikes": "strikes",
     "struck_pace": "struck_pace",
     "since": "since",  # a list: time, requests, tokens

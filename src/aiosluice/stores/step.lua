@@ -323,7 +323,7 @@ function updates.restrict(m, learned, allowed, window, pace, in_flight, lesson)
   learned.allowed, learned.window, learned.lesson = min(INF, allowed), window, lesson
   learned.pace, learned.in_flight = min(INF, pace), min(INF, in_flight)
   if not m.per then set_remaining(m, learned.remaining, learned.stated) end
-  m.bucket = learned.pace < INF and (m.bucket or new_bucket()) or nil
+  m.bucket = learned.pace < INF and (m.bucket or { level = 1, since = now }) or nil
   if m.bucket then m.bucket.rate = learned.pace end
 end
 
