@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import ssl
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable
@@ -17,11 +18,13 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from ._core.events import Hook
+from ._core.runtime import spawn
 from ._http import Attempt, Call, CallOptions, Client, SendError, origin_of
 from ._limiter import LimiterOptions, Pace, Status
 from .errors import RetriesExhausted, SluiceError
 from .providers import Provider, Request, Retry
 from .providers._headers import Headers
+from .providers._hidden import Opening
 from .providers._usage import parse_json
 from .stores import StoreLike
 
@@ -29,7 +32,9 @@ __all__ = ["Transport"]
 
 _SDK_ATTEMPT = "x-stainless-retry-count"  # both SDKs number their own attempts in this header
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+_BODY_HEADERS = (b"content-encoding", b"content-length", b"content-type", b"transfer-encoding")
 _last_error: ContextVar[Exception | None] = ContextVar("aiosluice_last_error", default=None)
+_closing: set[asyncio.Task[None]] = set()  # an event loop holds its tasks only weakly
 
 
 class Transport(httpx2.AsyncBaseTransport):
@@ -169,11 +174,24 @@ class _Upload(httpx2.AsyncByteStream):
 class _Download(httpx2.AsyncByteStream):
     """A response's body, which feeds its attempt's reader and finishes the attempt."""
 
-    def __init__(
-        self, stream: httpx2.AsyncByteStream, source: AsyncIterable[bytes], attempt: Attempt
-    ) -> None:
-        self._stream, self._chunks, self._attempt = stream, aiter(source), attempt
-        self._open = True
+    def __init__(self, stream: httpx2.AsyncByteStream, source: AsyncIterable[bytes]) -> None:
+        self._stream, self._chunks = stream, aiter(source)
+        self._open = False  # it has an attempt, which has not ended
+        self._ahead: list[bytes | Exception] = []  # read before the caller had the response
+
+    async def read_ahead(self, opening: Opening) -> None:
+        data = b""
+        try:
+            while not (data and opening.examine(data, False)):
+                data += await anext(self._chunks)
+        except (StopAsyncIteration, httpx2.RequestError) as end:
+            opening.examine(data, True)
+            self._ahead.append(end)
+        if data:
+            self._ahead.insert(0, data)
+
+    def follow(self, attempt: Attempt) -> None:
+        self._attempt, self._open = attempt, True
         attempt.still_arriving()
 
     def __aiter__(self) -> AsyncIterator[bytes]:
@@ -181,16 +199,21 @@ class _Download(httpx2.AsyncByteStream):
 
     async def __anext__(self) -> bytes:
         try:
-            chunk = await anext(self._chunks)
+            chunk = self._take_ahead() if self._ahead else await anext(self._chunks)
         except StopAsyncIteration:
             self._finish(True)
             raise
         except httpx2.RequestError as error:
             _last_error.set(error)  # or an SDK would begin again, with a fresh set of attempts
             raise
-        if reader := self._attempt.reader:
+        if self._open and (reader := self._attempt.reader):
             reader.feed(chunk)
         return chunk
+
+    def _take_ahead(self) -> bytes:
+        if isinstance(item := self._ahead.pop(0), bytes):
+            return item
+        raise item
 
     def _finish(self, complete: bool) -> None:
         if self._open:
@@ -212,6 +235,7 @@ class _Download(httpx2.AsyncByteStream):
 class _Sender:
     refusal: httpx2.Response | None = None  # the last attempt's, if it was refused
     _cut: httpx2.RequestError | None = None  # what ended the body of that refusal early
+    _begun: _Download | None = None  # the last attempt's body, if its opening was examined
 
     def __init__(self, inner: httpx2.AsyncBaseTransport, request: httpx2.Request) -> None:
         self._inner, self._request = inner, request
@@ -225,7 +249,7 @@ class _Sender:
         # A copy, so that the caller's request stays as it is for a redirect to begin from.
         request = httpx2.Request.__new__(httpx2.Request)
         vars(request).update(vars(self._request))
-        self.refusal = self._cut = None
+        self.refusal = self._cut = self._begun = None
         if body:
             request.stream, request.headers = httpx2.ByteStream(body), request.headers.copy()
             request.headers["content-length"] = str(len(body))
@@ -248,6 +272,18 @@ class _Sender:
         self.refusal = response
         return body
 
+    async def peek_opening(self, response: httpx2.Response, opening: Opening) -> None:
+        if response.is_closed:
+            opening.examine(response.content, True)
+        else:
+            self._begun = self._download(response, decode=True)
+            await self._begun.read_ahead(opening)
+        if opening.failure:
+            status, body = opening.failure
+            headers = [(k, v) for k, v in response.headers.raw if k.lower() not in _BODY_HEADERS]
+            headers.append((b"content-type", b"application/json"))
+            self.refusal = httpx2.Response(status, headers=headers, content=body)
+
     def watch(self, response: httpx2.Response, attempt: Attempt) -> None:
         if self._cut:
             raise self._cut
@@ -256,17 +292,24 @@ class _Sender:
                 attempt.reader.feed(response.content)
             attempt.finish(True)
             return
+        (self._begun or self._download(response, decode=bool(attempt.reader))).follow(attempt)
+
+    def _download(self, response: httpx2.Response, decode: bool) -> _Download:
         stream = response.stream
         assert isinstance(stream, httpx2.AsyncByteStream)
         source: AsyncIterable[bytes] = stream
-        if attempt.reader and "content-encoding" in self._headers:  # decode here, and only here
+        if decode and "content-encoding" in self._headers:  # decode here, and only here
             source = httpx2.Response(200, headers=response.headers, stream=stream).aiter_bytes()
             del response.headers["content-encoding"]
             response.headers.pop("content-length", None)
-        response.stream = _Download(stream, source, attempt)
+        download = response.stream = _Download(stream, source)
+        return download
 
     def discard(self, response: httpx2.Response) -> None:
-        """Nothing to do: a response is only discarded once `peek` has read and closed it."""
+        """One that `peek` has read is closed already."""
+        if not response.is_closed:
+            _closing.add(task := spawn(response.aclose()))
+            task.add_done_callback(_closing.discard)
 
     def classify(self, error: BaseException) -> SendError:
         if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout):

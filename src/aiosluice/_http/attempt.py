@@ -94,6 +94,6 @@ class Attempt:
         usage, certain = reader.result(complete)
         if usage:
             return self._pricing.final(self.grant.reserved, usage, certain)
-        if complete and self._pricing.streams:
+        if complete and self._pricing.streams and not reader.failed:
             self._pricing.warn_of_no_usage()
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,18 +17,24 @@ from .._core.errors import (
     SluiceError,
     StoreUnavailable,
 )
+from .._core.meter import effective_limit
 from .._core.text import describe, figure
 from .._limiter import Grant
 from ..providers import Reading, Reply, Verdict
 from ..providers._headers import Headers, request_id, retry_after
+from ..providers._replies import stated_sizes
 from ..providers._usage import parse_json
 from .origin import Origin
 
 KEPT, QUOTED = 2000, 300  # characters of the body that an error keeps, and that its message shows
+_DAILY = re.compile(r"per.?day", re.IGNORECASE)
 
 
 def json_object(body: bytes) -> Mapping[str, Any]:
-    return parsed if isinstance(parsed := parse_json(body), dict) else {}
+    """Where a stream would have been an array, an error comes as its first element."""
+    parsed = parse_json(body)
+    first = parsed[0] if parsed and isinstance(parsed, list) else parsed
+    return first if isinstance(first, dict) else {}
 
 
 class Failure(NamedTuple):
@@ -37,6 +44,8 @@ class Failure(NamedTuple):
     body: bytes = b""
     readings: Sequence[Reading] = ()
     cause: BaseException | None = None
+    wait: float = 0  # as the body or the provider's judge gives it
+    reset: float | None = None  # until the limits that are too low for the call have room
 
     @property
     def is_refusal(self) -> bool:
@@ -49,11 +58,9 @@ class Failure(NamedTuple):
         return any(reading.remaining < 1 for reading in self.readings)
 
     def asked_wait(self) -> float | None:
-        wait = retry_after(self.headers, time.time())
-        if wait is None and self.verdict == "throttled":
-            spent = [r for r in self.readings if not r.remaining and not r.refills]
-            return max((reading.reset for reading in spent if reading.reset), default=None)
-        return wait
+        """The longest wait that the server stated, or else the time until its limit resets."""
+        stated = max(retry_after(self.headers, time.time()) or 0, self.wait)
+        return stated or (self.reset if self.verdict == "throttled" else None)
 
     async def error(
         self, origin: Origin, grant: Grant, attempts: int, replayable: bool
@@ -62,11 +69,14 @@ class Failure(NamedTuple):
         said = f"{self.status}: {facts['body'][:QUOTED]!r}"
         if self.verdict == "spent":
             advice = "Waiting will not help: add credit or budget."
+            if _DAILY.search(facts["body"]):
+                advice = "A daily quota is spent: have it raised, or come back when it resets."
             return QuotaExhausted(f"{name} answered {said}. {advice}", **facts)
         if self.verdict == "oversized":
-            needed = grant.reserved[origin.limiter.units.places.get("tokens", 0)]
-            facts |= {"unit": "tokens", "needed": needed, "limit": inf}
-            return NeverFits(f"{name} answered {said}. Make the call smaller.", **facts)
+            limit, needed = await self._sizes(origin, grant)
+            facts |= {"unit": "tokens", "needed": needed, "limit": limit}
+            known = f": the limit is {figure(limit)} tokens" if limit < inf else ""
+            return NeverFits(f"{name} answered {said}. Make the call smaller{known}.", **facts)
         count = await _our_count(origin, grant)
         ours = "; ".join(f"{figure(used)} of {limit}" for limit, used in count.items())
         last = said if self.status else type(self.cause).__name__
@@ -80,6 +90,14 @@ class Failure(NamedTuple):
             **facts,
         )
 
+    async def _sizes(self, origin: Origin, grant: Grant) -> tuple[float, float]:
+        """The token limit and the call's size, by the server's word if it gave any."""
+        if stated := stated_sizes(Reply(0, {}, json_object(self.body))):
+            return stated
+        announced = [r.limit for r in self.readings if r.unit == "tokens" and r.limit]
+        limit = min(announced) if announced else await _our_token_limit(origin, grant)
+        return limit, grant.reserved[origin.limiter.units.places.get("tokens", 0)]
+
     def _facts(self, key: str | None) -> dict[str, Any]:
         text = self.body.decode(errors="replace")
         stated = Reply(0, {}, json_object(self.body)).error.get("request_id")
@@ -88,6 +106,16 @@ class Failure(NamedTuple):
             "body": (text.replace(key, "<key>") if key else text)[:KEPT],
             "request_id": request_id(self.headers) or stated,
         }
+
+
+async def _our_token_limit(origin: Origin, grant: Grant) -> float:
+    """The lowest that was declared or announced earlier. Infinite if there is none."""
+    quotas = [quota for quota in grant.quotas.windows if quota.id.unit == "tokens"]
+    with suppress(StoreUnavailable):
+        pairs = zip(quotas, await origin.limiter.read(quotas), strict=True)
+        limits = [effective_limit(q.limit, q.assumed, s.learned.announced) for q, s in pairs]
+        return min([origin.most_tokens, *limits])
+    return origin.most_tokens
 
 
 async def _our_count(origin: Origin, grant: Grant) -> dict[str, float]:

@@ -103,8 +103,8 @@ class Pricing:
 
     def _read_ceiling(self, rules: Tokens) -> None:
         body = self._body
-        if "n" in body:
-            self.choices = whole_number(body["n"]) or 1
+        if "n" in body or "best_of" in body:
+            self.choices = max(whole_number(body.get(name)) or 1 for name in ("n", "best_of"))
         ceiling = ceiling_of(body, rules.ceiling_fields)
         if ceiling is not None:
             self.ceiling = ceiling

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from typing import Literal, Protocol, TypeVar
 
 from ..providers._headers import Headers
+from ..providers._hidden import Opening
 from .attempt import Attempt
 
 R = TypeVar("R")
@@ -37,6 +38,12 @@ class Sender(Protocol[R]):
 
     async def peek(self, response: R, whole: bool) -> bytes:
         """The body, or unless `whole` enough of it, leaving it for the caller to read."""
+
+    async def peek_opening(self, response: R, opening: Opening) -> None:
+        """Show `opening` the body until it has seen enough, leaving it for the caller to read.
+
+        An error in reading is left for the caller too.
+        """
 
     def watch(self, response: R, attempt: Attempt) -> None:
         """Feed the body to the attempt's reader, and finish the attempt when the body ends."""

@@ -2,12 +2,18 @@
 
 from .._core.feedback import Reading
 from ._anthropic import anthropic
+from ._azure import azure_openai
 from ._backresto import backresto
-from ._base import Auth, Jobs, Provider, Reply, Request, Retry, Tokens, Verdict, judge
+from ._base import Auth, Jobs, Provider, Request, Retry, Tokens
 from ._caching import Block
 from ._endpoints import Endpoint
 from ._gemini import gemini
+from ._github import github
+from ._groq import groq
+from ._hidden import ErrorsIn200
 from ._openai import openai
+from ._openrouter import openrouter
+from ._replies import Reply, Ruling, Verdict, judge
 from ._samsa import samsa
 from ._usage import Usage
 from ._userbot import userbot, userbot_platform
@@ -16,20 +22,26 @@ __all__ = [
     "Auth",
     "Block",
     "Endpoint",
+    "ErrorsIn200",
     "Jobs",
     "Provider",
     "Reading",
     "Reply",
     "Request",
     "Retry",
+    "Ruling",
     "Tokens",
     "Usage",
     "Verdict",
     "anthropic",
+    "azure_openai",
     "backresto",
     "gemini",
+    "github",
+    "groq",
     "judge",
     "openai",
+    "openrouter",
     "samsa",
     "userbot",
     "userbot_platform",

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
-from ._base import Auth, Provider, Reply, Tokens, Verdict, published
+from ._base import Auth, Provider, Tokens, published
 from ._caching import Block
-from ._endpoints import model_calls_only
+from ._endpoints import field_at, model_calls_only
+from ._hidden import ErrorsIn200
 from ._openai import judge_as_sdk
+from ._replies import Reply, Verdict
 from ._usage import Usage
 
-_SPENT = ("enforced_spend_limit_reached", "contract_spend_limit_reached")
+_SPENT = (
+    "contract_spend_limit_reached",
+    "enforced_spend_limit_reached",
+    "linked_organization_spend_limit_reached",
+)
+# Only its message tells these from any other bad request.
+_SPENT_400 = re.compile(r"credit balance is too low|reached your specified (\w+ )?API usage limits")
 
 
 def _judge(reply: Reply) -> Verdict:
-    details = reply.error.get("details")
-    if reply.status == 429 and isinstance(details, dict) and details.get("error_code") in _SPENT:
+    if field_at(reply.error, "details.error_code") in _SPENT:
+        return "spent"
+    if reply.status == 402 and reply.error.get("type") == "billing_error":
+        return "spent"
+    if reply.status == 400 and _SPENT_400.search(reply.message):
         return "spent"
     return judge_as_sdk(reply)
 
@@ -84,6 +96,7 @@ def anthropic(
         published(requests, inf, per, "requests", "account", "model"),
         published(tokens, inf, per, "tokens", "account", "model"),
         published(output_tokens, inf, per, "output_tokens", "account", "model"),
+        base_url="https://api.anthropic.com",
         auth=auth,
         tokens=Tokens(
             tokenizer=tokenizer,
@@ -95,4 +108,5 @@ def anthropic(
         window=per,
         resend=True,
         judge=_judge,
+        errors_in_200=ErrorsIn200(),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._core.errors import NeverFits
-from ._base import Auth, Provider, Request, Retry, published
+from ._base import Auth, Provider, Request, published
 from ._headers import number
 
 PAGE = 100
@@ -19,4 +19,4 @@ def _check_page(request: Request) -> None:
 def backresto(requests: float | None = None, per: float = 60, *, auth: Auth = Auth()) -> Provider:
     """300 requests a minute for each key. A refused request spends budget too."""
     limit = published(requests, 300, per, "requests", "key")
-    return Provider("backresto", limit, auth=auth, retry=Retry(), cost=_check_page)
+    return Provider("backresto", limit, auth=auth, cost=_check_page)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from yarl import URL
 
@@ -14,17 +14,11 @@ from .._core.limits import Limit, Rate, check_number, check_scope
 from ._caching import Block
 from ._endpoints import CEILINGS, Endpoint, openai_style
 from ._headers import Headers, read_budget
+from ._hidden import ErrorsIn200
+from ._replies import Reply, Ruling, Verdict, judge
+from ._replies import may_have_run as may_have_run
+from ._replies import may_have_taken_effect as may_have_taken_effect
 from ._usage import Translate, Usage
-
-Verdict = Literal[
-    "answer",  # hand it to the caller
-    "throttled",  # refused for its rate: pause the budget, then send again
-    "crowded",  # refused for want of a job slot: pause submits, then send again
-    "unavailable",  # not acted on: send again
-    "failed",  # may have been acted on: send again only if that is safe
-    "spent",  # out of credit: QuotaExhausted
-    "oversized",  # larger than the whole budget: NeverFits
-]
 
 
 @dataclass(slots=True)
@@ -35,28 +29,6 @@ class Request:
     url: URL
     body: Any = None  # parsed, if it is JSON
     size: int | None = 0  # of the body in bytes; None if it is a stream
-
-
-class Reply(NamedTuple):
-    """A reply with a status of 400 or more."""
-
-    status: int
-    headers: Headers
-    body: Mapping[str, Any]  # empty unless it is a JSON object
-
-    @property
-    def error(self) -> Mapping[str, Any]:
-        """The body's `error` object, or else the body."""
-        error = self.body.get("error")
-        return error if isinstance(error, dict) else self.body
-
-    @property
-    def problem(self) -> str:
-        """The last word of an RFC 9457 problem type, which may be a relative URI."""
-        kind = self.body.get("type")
-        return (
-            kind.rstrip("/").replace("#", "/").rpartition("/")[2] if isinstance(kind, str) else ""
-        )
 
 
 @dataclass(frozen=True)
@@ -185,32 +157,6 @@ class JobOptions(TypedDict, total=False):
     safety_poll: float
 
 
-_RATE_PROBLEMS = ("rate-limit-exceeded", "quota-exceeded", "abnormal-usage-detected")
-
-
-def judge(reply: Reply) -> Verdict:
-    """What a reply means at most HTTP APIs."""
-    if reply.status == 429 or (reply.status != 401 and reply.problem in _RATE_PROBLEMS):
-        return "throttled"
-    if reply.status == 403 and (
-        "retry-after" in reply.headers or reply.headers.get("x-ratelimit-remaining") == "0"
-    ):
-        return "throttled"
-    if reply.status in (408, 503):
-        return "unavailable"
-    return "failed" if may_have_run(reply.status) else "answer"
-
-
-def may_have_taken_effect(status: int) -> bool:
-    """A 307 or a 308 asks for the request to be made elsewhere, and a 4xx refuses it."""
-    return status < 307 or may_have_run(status)
-
-
-def may_have_run(status: int) -> bool:
-    """Three of the 5xx statuses say that no work was done. Any other may come after the work."""
-    return status >= 500 and status not in (501, 503, 505)
-
-
 @dataclass(frozen=True, init=False, repr=False)
 class Provider:
     """A service: its limits, what a request costs, what a reply says and what may be retried.
@@ -220,6 +166,7 @@ class Provider:
     Args:
         name: Names the budget, together with the origin that is called.
         more, limits: Any number of `Rate` and `Slots`.
+        base_url: Where a `Session` sends its calls, unless it is given another.
         scope: Whom the server's headers and 429s apply to. By default, as for the first `Rate`.
         auth, retry, jobs: Where the key goes, how to retry, and how to read a job's document.
         tokens: How a model API counts tokens. Without it, bodies are not read.
@@ -229,12 +176,14 @@ class Provider:
         shrinks: The limits are known to be right, so a 429 means that someone else spends them.
         resend: A POST that may have taken effect can be sent again.
         cost: From a `Request` to the amounts that it costs. It may raise `NeverFits`.
-        judge: From a `Reply` with a status of 400 or more to a `Verdict`.
+        judge: From a `Reply` with a status of 400 or more to a `Verdict`, or a `Ruling`.
+        errors_in_200: Where a failure may come inside a 200. It too is shown to `judge`.
         readings: From a reply's headers and the wall clock to what they say about the budget.
     """
 
     name: str
     limits: tuple[Limit, ...]
+    base_url: str | None
     scope: tuple[str, ...]
     auth: Auth
     retry: Retry
@@ -246,7 +195,8 @@ class Provider:
     shrinks: bool
     resend: bool
     cost: Callable[[Request], Mapping[str, float] | None] | None
-    judge: Callable[[Reply], Verdict]
+    judge: Callable[[Reply], Verdict | Ruling]
+    errors_in_200: ErrorsIn200 | None
     readings: Callable[[Headers, float], list[Reading]]
 
     def __init__(
@@ -254,6 +204,7 @@ class Provider:
         name: str,
         *more: Limit,
         limits: tuple[Limit, ...] = (),  # for dataclasses.replace
+        base_url: str | None = None,
         scope: tuple[str, ...] | None = None,
         auth: Auth = Auth(),
         retry: Retry = Retry(probe=True),
@@ -265,7 +216,8 @@ class Provider:
         shrinks: bool = False,
         resend: bool = False,
         cost: Callable[[Request], Mapping[str, float] | None] | None = None,
-        judge: Callable[[Reply], Verdict] = judge,
+        judge: Callable[[Reply], Verdict | Ruling] = judge,
+        errors_in_200: ErrorsIn200 | None = None,
         readings: Callable[[Headers, float], list[Reading]] = read_budget,
     ) -> None:
         if not isinstance(name, str) or not name:
@@ -275,6 +227,7 @@ class Provider:
             ("retry", retry, Retry),
             ("jobs", jobs, Jobs),
             ("tokens", tokens or Tokens(), Tokens),
+            ("errors_in_200", errors_in_200 or ErrorsIn200(), ErrorsIn200),
         ]:
             if not isinstance(value, kind):
                 raise TypeError(f"{option} must be a providers.{kind.__name__}")

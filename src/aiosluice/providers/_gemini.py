@@ -8,14 +8,18 @@ from typing import Any
 
 from ._base import Auth, Provider, Tokens, published
 from ._endpoints import CEILINGS, Endpoint, model_calls_only
+from ._hidden import ErrorsIn200
 from ._usage import Usage
 
 _CEILING = "generationConfig.maxOutputTokens"
+_SNAKE_CEILING = "generation_config.max_output_tokens"
 
 
 def _endpoint(method: str, path: str) -> Endpoint:
     if "/openai/" in path:
         return model_calls_only(method, path)
+    if method == "POST" and path.endswith("/interactions"):
+        return Endpoint("answer", ceiling_field=_SNAKE_CEILING)
     model, _, action = path.rpartition("/")[2].partition(":")
     if action in ("generateContent", "streamGenerateContent"):
         return Endpoint("answer", model, action == "streamGenerateContent", _CEILING)
@@ -25,8 +29,8 @@ def _endpoint(method: str, path: str) -> Endpoint:
 
 
 def _translate_usage(report: Mapping[str, Any]) -> Mapping[str, Any]:
-    prompt, total = report.get("promptTokenCount"), report.get("totalTokenCount")
-    return {"prompt_tokens": prompt, "total_tokens": total, **report}
+    prompt = report.get("promptTokenCount", report.get("total_input_tokens"))
+    return {"prompt_tokens": prompt, "total_tokens": report.get("totalTokenCount"), **report}
 
 
 def _reserve(prompt: int, ceiling: int) -> Mapping[str, float]:
@@ -53,15 +57,17 @@ def gemini(
         "gemini",
         published(requests, inf, per, "requests", "account", "model"),
         published(tokens, inf, per, "tokens", "account", "model"),
+        base_url="https://generativelanguage.googleapis.com",
         auth=auth,
         tokens=Tokens(
             tokenizer=tokenizer,
             reserve=_reserve,
             settle=_settle,
             endpoint=_endpoint,
-            ceiling_fields=(*CEILINGS, _CEILING, "generation_config.max_output_tokens"),
+            ceiling_fields=(*CEILINGS, _CEILING, _SNAKE_CEILING),
             usage_fields=("usageMetadata", "usage"),
             translate_usage=_translate_usage,
         ),
-        shrinks=True,
+        shrinks=requests is not None and tokens is not None,
+        errors_in_200=ErrorsIn200(),
     )

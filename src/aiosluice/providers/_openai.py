@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from math import inf
 
-from ._base import Auth, Provider, Reply, Tokens, Verdict, judge, may_have_run, published
+from ._base import Auth, Provider, Tokens, published
 from ._endpoints import model_calls_only
+from ._hidden import ErrorsIn200
+from ._replies import Reply, Verdict, judge, may_have_run
 
+# The newer models refuse `max_tokens`, so it does not come first.
+NEWER_CEILINGS_FIRST = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _OVERLOADED = 529
 _SPENT = (
     "insufficient_quota",
@@ -21,7 +25,7 @@ _SPENT = (
 
 
 def judge_as_sdk(reply: Reply) -> Verdict:
-    """What the official SDKs of both OpenAI and Anthropic send again."""
+    """What the official SDKs of OpenAI, Anthropic and Groq send again."""
     advice = reply.headers.get("x-should-retry")
     if advice == "false":
         return "answer"
@@ -33,11 +37,11 @@ def judge_as_sdk(reply: Reply) -> Verdict:
     return "unavailable" if again else "answer"
 
 
-def _judge(reply: Reply) -> Verdict:
+def judge_openai(reply: Reply) -> Verdict:
     if reply.status == 429:
         if reply.error.get("code") in _SPENT or reply.error.get("type") in _SPENT:
             return "spent"
-        if str(reply.error.get("message")).startswith("Request too large"):
+        if reply.message.startswith("Request too large"):
             return "oversized"
     return judge_as_sdk(reply)
 
@@ -62,16 +66,17 @@ def openai(
         "openai",
         published(requests, inf, per, "requests", "account", "model"),
         published(tokens, inf, per, "tokens", "account", "model"),
+        base_url="https://api.openai.com",
         auth=auth,
         tokens=Tokens(
             refund=False,
             tokenizer=tokenizer,
             reserve=_larger,
             endpoint=model_calls_only,
-            # The newer models refuse `max_tokens`, so it does not come first.
-            ceiling_fields=("max_completion_tokens", "max_output_tokens", "max_tokens"),
+            ceiling_fields=NEWER_CEILINGS_FIRST,
         ),
         window=per,
         resend=True,
-        judge=_judge,
+        judge=judge_openai,
+        errors_in_200=ErrorsIn200(),
     )

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Unpack
 
 from .._core.limits import Slots
-from ._base import Auth, JobOptions, Jobs, Provider, Reply, Retry, Verdict, judge, published
+from ._base import Auth, JobOptions, Jobs, Provider, Retry, published
+from ._replies import Reply, Verdict, judge
 
 
 def _judge(reply: Reply) -> Verdict:

@@ -16,6 +16,7 @@ Translate = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 _LAST_EVENT = re.compile(
     rb'\[DONE\]|"choices":\s*\[\]|"message_delta"|"output_tokens_details"|"finishReason"'
 )
+_ERROR = re.compile(rb'"error"\s*:\s*[{"]|"(?:type|finish_reason)"\s*:\s*"error"')
 _SPAN = 8192  # a usage object is shorter than this
 _BATCH = 65_536
 _decode = json.JSONDecoder().raw_decode
@@ -50,7 +51,16 @@ def _opening(fields: tuple[str, ...]) -> re.Pattern[bytes]:
 class UsageReader:
     """Of a stream's reports it keeps each field's highest, as their counts are cumulative."""
 
-    __slots__ = ("_chunks", "_fields", "_plain", "_report", "_search", "_size", "_translate")
+    __slots__ = (
+        "_chunks",
+        "_fields",
+        "_plain",
+        "_report",
+        "_search",
+        "_size",
+        "_translate",
+        "failed",
+    )
 
     def __init__(
         self, fields: tuple[str, ...] = ("usage",), translate: Translate | None = None
@@ -61,6 +71,7 @@ class UsageReader:
         self._size = 0
         self._plain: bool | None = None  # one JSON object, and not a stream
         self._report: dict[str, Any] = {}
+        self.failed = False  # set by `result` if a stream ended in an error event
 
     def feed(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
@@ -86,9 +97,10 @@ class UsageReader:
                 counts = {
                     name: _count(value) for name, value in report.items() if type(value) is int
                 }
-                report = self._report | {
-                    n: max(c, self._report.get(n, 0)) for n, c in counts.items()
-                }
+                highest = {n: max(c, _count(self._report.get(n))) for n, c in counts.items()}
+                if self._translate:  # which may want the nested objects too
+                    highest |= {n: value for n, value in report.items() if type(value) is dict}
+                report = self._report | highest
             self._report = report
         # In one object, all reports but one are a part of the answer, such as a tool's arguments.
         if found > 1 and plain and isinstance(whole := parse_json(data), dict):
@@ -97,8 +109,13 @@ class UsageReader:
         return data
 
     def result(self, complete: bool) -> tuple[Usage | None, bool]:
-        """The usage seen, and whether it is final. A cut stream's is only after its last event."""
+        """The usage seen, and whether it is final.
+
+        A cut stream's is final only after its last event, and a failed stream's never is.
+        """
         data = self._scan()
+        if not self._plain and data.find(b'error"', -_SPAN) >= 0:
+            self.failed = bool(_ERROR.search(data[-_SPAN:]))
         report = self._translate(self._report) if self._translate else self._report
         get: Callable[[str], Any] = report.get
         prompt, completion, total = (
@@ -108,7 +125,7 @@ class UsageReader:
         )
         whole = complete and type(prompt) is type(completion) is type(total) is int
         if whole and 0 <= prompt <= total < 10**15 and 0 <= completion <= total and total:
-            return Usage(prompt, completion, total), True  # the usual case, which needs no repair
+            return Usage(prompt, completion, total), not self.failed  # the usual case
         total, cached, written = _count(total), 0, 0
         if prompt is None:
             prompt, completion = get("input_tokens"), get("output_tokens")
@@ -117,7 +134,7 @@ class UsageReader:
             cached = _count(get("cache_read_input_tokens"))
             written = _count(get("cache_creation_input_tokens"))
             prompt = _count(prompt) + cached + written
-        final = bool(total) or type(completion) is int
+        final = (bool(total) or type(completion) is int) and not self.failed
         prompt, completion = _count(prompt), _count(completion)
         usage = Usage(prompt, completion, total or prompt + completion, cached, written)
         return usage, final and (complete or bool(_LAST_EVENT.search(data[-_SPAN:])))

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import partial
 
 from .._core.errors import NeverFits
-from ._base import Auth, Provider, Reply, Request, Retry, Tokens, Verdict, judge, published
+from ._base import Auth, Provider, Request, Retry, Tokens, published
+from ._replies import Reply, Verdict, judge
 
 
 def _check_tools(most: int, request: Request) -> None:
