@@ -16,6 +16,7 @@ from yarl import URL
 
 from .._http import IDEMPOTENT, Attempt, SendError
 from ..providers._headers import Headers
+from ..providers._hidden import Opening
 from . import internals
 from .body import Body
 from .silence import NO_LIMIT, READ_LIMIT, SilenceWatch
@@ -137,6 +138,17 @@ class AiohttpSender:
                 async with asyncio.timeout(None if whole else _PEEK_SECONDS):
                     await internals.fill_buffer(response, sys.maxsize if whole else _PEEK_BYTES)
         return b"".join(internals.arrived(response))
+
+    async def peek_opening(self, response: ClientResponse, opening: Opening) -> None:
+        content, broken = response.content, False
+        while True:
+            data = b"".join(internals.arrived(response))
+            if opening.examine(data, broken or content.is_eof() or bool(content.exception())):
+                return
+            try:
+                await internals.fill_buffer(response, len(data) + 1)
+            except Exception:  # the caller meets the same error on reading
+                broken = True
 
     def watch(self, response: ClientResponse, attempt: Attempt) -> None:
         content, connection, reader = response.content, response.connection, attempt.reader

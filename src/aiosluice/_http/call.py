@@ -15,11 +15,12 @@ from .._core.limits import Scope
 from .._core.quota import Quota
 from .._core.runtime import clock
 from .._limiter import LONGEST_PAUSE, Grant, next_rank
-from ..providers import Reply, Request
+from ..providers import Request
 from ..providers._base import may_have_taken_effect
 from ..providers._headers import Headers
 from .attempt import Attempt
-from .failure import Failure, json_object
+from .failure import Failure
+from .judging import opening_to_examine, read_failure
 from .options import CallOptions
 from .origin import Origin, closed
 from .pricing import Pricing
@@ -119,11 +120,15 @@ class Call(Generic[R]):
         self._sent = True
         try:
             status, headers = sender.head(response)
-            if readings := self._origin.provider.readings(headers, time.time()):
+            provider, opening, failure = self._origin.provider, None, None
+            if readings := provider.readings(headers, time.time()):
                 readings = self._completed(readings, attempt.grant, status)
-            failure = (
-                await self._judge(response, status, headers, readings) if status >= 400 else None
-            )
+            if provider.errors_in_200 and status == 200:
+                opening = opening_to_examine(provider, self.request, self.pricing.streams)
+            if opening or status >= 400:
+                failure = await read_failure(
+                    provider, sender, response, opening, readings, attempt.grant, self._attempts
+                )
             if failure:
                 if await self._failed(attempt, failure, response):
                     return None
@@ -176,13 +181,6 @@ class Call(Generic[R]):
             return None
         self._origin.history.routes.note(self.request, readings[0].bucket)
         return self._origin.limiter.quotas(self._routed_scope()).route
-
-    async def _judge(
-        self, response: R, status: int, headers: Headers, readings: list[Reading]
-    ) -> Failure | None:
-        body = await self._sender.peek(response, False)
-        verdict = self._origin.provider.judge(Reply(status, headers, json_object(body)))
-        return None if verdict == "answer" else Failure(verdict, status, headers, body, readings)
 
     def _answered(self, attempt: Attempt, status: int, readings: list[Reading]) -> None:
         if self.options.on_effect:
