@@ -265,7 +265,7 @@ class Call(Generic[R]):
             raise error from failure.cause
         limiter.emit("retried", model, seconds=decision.wait, status=failure.status)
         self._back_to_waiting()
-        if decision.pause == "call":
+        if decision.pause == "call" or not reserved[0]:  # no pause holds a call of no requests
             await limiter.back_off(decision.wait, self.max_wait)
             self._spend(decision.wait)
         elif decision.loses_place:
