@@ -51,6 +51,7 @@ class Session:
     Args:
         provider: The service, such as `providers.userbot()` or `Provider("acme", Rate(100))`.
         base_url: Relative URLs are appended to it. The key is sent to no other origin.
+            By default, the provider's own, if its vendor publishes one.
         api_key, account: Whose calls these are, unless a call says otherwise.
         store: Where to count: "sqlite:///FILE", "redis://HOST", a Redis client or a store.
             By default, all the sessions of a process count together in memory.
@@ -63,7 +64,7 @@ class Session:
     def __init__(
         self,
         provider: Provider,
-        base_url: str | URL,
+        base_url: str | URL | None = None,
         *,
         api_key: str | None = None,
         account: str | None = None,
@@ -77,15 +78,13 @@ class Session:
         on_event: Hook | None = None,
         **http_options: Unpack[HttpOptions],
     ) -> None:
-        base = URL(base_url)
-        if base.scheme not in ("http", "https") or not base.host:
-            raise ValueError("base_url must begin with http:// or https:// and name a host")
         if http and http_options:
             raise TypeError(f"{', '.join(http_options)} cannot be given together with http=")
         check_keywords(http_options, HttpOptions.__optional_keys__)
         check_api_key(api_key)
         options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
         self._client = Client(provider, store, retry, options)
+        base = _base_url(provider, base_url)
         self.provider, self._options = provider, CallOptions(account=account)
         self._key, self._signature = api_key, _Secret(provider.auth.prefix + (api_key or ""))
         self._base, self._base_origin = base, origin_of(base)
@@ -121,6 +120,11 @@ class Session:
 
     def __repr__(self) -> str:
         return f"<Session {self._origin.limiter.name}>"
+
+    @property
+    def base_url(self) -> URL:
+        """The one that was given, or else the provider's."""
+        return self._base
 
     def request(
         self, method: str, url: str | URL, **options: Unpack[RequestOptions]
@@ -339,6 +343,17 @@ class Session:
             return None
         headers[auth.header] = _Secret(signature)
         return signature.removeprefix(auth.prefix)
+
+
+def _base_url(provider: Provider, given: str | URL | None) -> URL:
+    """An empty one is an error, so that a gateway's key is not sent to the vendor by mistake."""
+    chosen = provider.base_url if given is None else given
+    if chosen is None:
+        raise TypeError(f"base_url must be given, as {provider.name} has none of its own")
+    base = URL(chosen)
+    if base.scheme not in ("http", "https") or not base.host:
+        raise ValueError("base_url must begin with http:// or https:// and name a host")
+    return base
 
 
 async def _raise_for_status(response: ClientResponse, check: Any) -> None:

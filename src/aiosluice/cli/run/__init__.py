@@ -20,15 +20,19 @@ from click import option
 
 from ... import Rate, Session, SluiceError, providers
 from ...bulk import CONCURRENCY
+from .bodies import chat_path
 from .display import summarize, watch
 from .forecast import forecast
 from .inputs import Calls, Recipe
-from .messages import Refusal, printable
+from .messages import Refusal, printable, say
 from .results import SAVED, Results
 from .sender import Sender, note_event
 from .table import Table
 
-PRESETS = ("userbot", "userbot-platform", "samsa", "backresto", "openai", "anthropic", "gemini")
+PRESETS = (
+    *("userbot", "userbot-platform", "samsa", "backresto"),
+    *("openai", "azure-openai", "anthropic", "gemini", "groq", "openrouter", "github"),
+)
 COUNT, SECONDS = click.IntRange(1), click.FloatRange(0, min_open=True)
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -36,12 +40,12 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 @click.command()
 @click.argument("source", metavar="INPUT", type=FILE)
 @option("-o", "--output", type=FILE, help="JSON Lines file for the results.")
-@option("--base-url", required=True, metavar="URL", help="The only place the key is sent to.")
+@option("--base-url", metavar="URL", help="The only place the key goes.  [default: the preset's]")
 @option("--provider", type=click.Choice(PRESETS), help="Or give limits, or let headers tell them.")
 @option("--requests", type=COUNT, help="Requests in a window.")
 @option("--tokens", type=COUNT, help="Tokens in a window.")
-@option("--per", type=SECONDS, help="Seconds in a window.  [default: 60]")
-@option("--path", help="For rows with no url.  [default for CSV: /v1/chat/completions]")
+@option("--per", type=SECONDS, help="Seconds in a window.  [default: 60, or the preset's]")
+@option("--path", help="For rows with no url.  [default for CSV: the chat path]")
 @option("--model", help="For rows that set none.")
 @option("--max-tokens", type=COUNT, help="For rows that set none.")
 @option("--fit-max-tokens", is_flag=True, help="Learn max_tokens from the answers (userbot).")
@@ -88,11 +92,12 @@ async def _run(given: SimpleNamespace, key: str) -> bool:
     if given.provider == "anthropic":
         settings["headers"] = {"anthropic-version": "2023-06-01"}
     try:
-        api = Session(_provider(given), given.base_url, **settings)
+        provider = _provider(given)
+        api = Session(provider, _base_url(given, provider), **settings)
     except (ValueError, ImportError) as error:
         raise Refusal(str(error)) from error
     async with api:
-        recipe = _recipe(given, api.provider)
+        recipe = _recipe(given, api)
         with closing(Calls(given.source, given.encoding, recipe, api.quote)) as calls:
             if given.dry_run:
                 forecast(api, calls, given.concurrency)
@@ -120,14 +125,25 @@ def _provider(given: SimpleNamespace) -> providers.Provider:
     return replace(provider, auth=auth, resend=False)
 
 
+def _base_url(given: SimpleNamespace, provider: providers.Provider) -> str:
+    if given.base_url is not None:
+        return str(given.base_url)
+    if provider.base_url is None:
+        why = f" The preset {given.provider} has none of its own." if given.provider else ""
+        raise click.UsageError(f"Missing option '--base-url'.{why}")
+    say(f"Base URL: {provider.base_url}")
+    return provider.base_url
+
+
 def _any_api(requests: int = 0, tokens: int = 0, per: float = 60) -> providers.Provider:
     limits = [Rate(n, per, unit) for unit, n in (("requests", requests), ("tokens", tokens)) if n]
     return providers.Provider("api", *limits, tokens=providers.Tokens() if tokens else None)
 
 
-def _recipe(given: SimpleNamespace, provider: providers.Provider) -> Recipe:
-    table = None
+def _recipe(given: SimpleNamespace, api: Session) -> Recipe:
+    table, path = None, given.path
     if given.prompt is not None:
         table = Table(given.prompt, given.id_column, given.header_line, given.skip_empty)
-    rules = provider.tokens or providers.Tokens()
-    return Recipe(given.base_url, given.path, given.model, given.max_tokens, rules, table)
+        path = path or chat_path(given.provider, given.model)
+    rules = api.provider.tokens or providers.Tokens()
+    return Recipe(str(api.base_url), path, given.model, given.max_tokens, rules, table)

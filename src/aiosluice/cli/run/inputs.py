@@ -16,6 +16,7 @@ from yarl import URL
 from ...errors import NeverFits
 from ...providers import Tokens
 from ...providers._endpoints import CEILINGS, field_at, with_field
+from .bodies import body_maker
 from .messages import Refusal
 from .table import Table
 
@@ -126,13 +127,13 @@ class Calls:
 
     def _csv(self, lines: Iterator[str], recipe: Recipe, table: Table) -> Iterator[tuple[Any, ...]]:
         csv.field_size_limit(LONGEST_LINE)
-        if not recipe.model:
+        path = recipe.path
+        assert path
+        if not (recipe.model or recipe.rules.endpoint("POST", URL(path).path).model):
             raise Refusal("A CSV file needs --model.")
-        path = recipe.path or "/v1/chat/completions"
-        plain = URL(path).name in ("embeddings", "responses", "moderations")
+        body_of = body_maker(path)
         for line, custom_id, text in table.rows(lines, self._fault):
-            body = {"input": text} if plain else {"messages": [{"role": "user", "content": text}]}
-            yield line, custom_id, "POST", path, body
+            yield line, custom_id, "POST", path, body_of(text)
 
 
 def _lines(source: Path, encoding: str) -> Iterator[str]:
