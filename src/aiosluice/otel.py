@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+
 try:
-    from opentelemetry.metrics import MeterProvider, get_meter
+    from opentelemetry.metrics import Counter, MeterProvider, get_meter
 except ImportError as error:
     raise ImportError("aiosluice.otel needs the `otel` extra of aiosluice") from error
 
@@ -12,28 +15,75 @@ from ._core.events import Event
 __all__ = ["Metrics"]
 
 _WAITS = (0.001, 0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_AMOUNTS = {
+    "admitted": ("aiosluice.reserved", "Reserved at admission"),
+    "settled": ("aiosluice.settled", "Finally counted"),
+}
+_UNITS = {
+    "requests": "{request}",
+    "tokens": "{token}",
+    "output_tokens": "{token}",
+    "jobs": "{job}",
+    "points": "{point}",
+    "bytes": "By",
+    "seconds": "s",
+}
+_LEGACY_NAMES = {
+    "gen_ai.request.model": "model",
+    "http.response.status_code": "status",
+    "error.type": "error",
+}
 
 
 class Metrics:
-    """`Session(..., on_event=Metrics())` records to the global meter provider, or the one given."""
+    """`Session(..., on_event=Metrics())` records to the global meter provider, or the one given.
 
-    def __init__(self, meter_provider: MeterProvider | None = None) -> None:
-        meter = get_meter("aiosluice", meter_provider=meter_provider)
+    With `legacy`, it also records the instruments and attributes of release 0.1.
+    """
+
+    def __init__(
+        self, meter_provider: MeterProvider | None = None, *, legacy: bool = False
+    ) -> None:
+        self._meter = meter = get_meter("aiosluice", meter_provider=meter_provider)
         self._events = meter.create_counter("aiosluice.events", "{event}", "Steps in calls' lives")
         self._wait = meter.create_histogram(
-            "aiosluice.wait", "s", "Time in line", explicit_bucket_boundaries_advisory=_WAITS
+            "aiosluice.wait", "s", "Time in the queue", explicit_bucket_boundaries_advisory=_WAITS
         )
-        self._amounts = {
-            "admitted": meter.create_counter("aiosluice.reserved", "", "Units reserved"),
-            "settled": meter.create_counter("aiosluice.settled", "", "Units finally counted"),
+        self._counters: dict[tuple[str, str], Counter] = {}  # by the event's kind and the unit
+        self._legacy = {
+            kind: meter.create_counter(name, "", text)
+            for kind, (name, text) in _AMOUNTS.items()
+            if legacy
         }
 
     def __call__(self, event: Event) -> None:
-        whose = {"budget": event.budget, **({"model": event.model} if event.model else {})}
-        details = {"kind": event.kind, "status": event.status, "error": event.error}
-        self._events.add(1, {**whose, **{name: value for name, value in details.items() if value}})
+        whose = self._attributes({"budget": event.budget, "gen_ai.request.model": event.model})
+        outcome = {"http.response.status_code": event.status, "error.type": event.error}
+        self._events.add(1, {**whose, "kind": event.kind, **self._attributes(outcome)})
         if event.kind == "admitted":
             self._wait.record(event.seconds, whose)
-        if counter := self._amounts.get(event.kind):
+        if event.kind in _AMOUNTS:
             for unit, amount in event.amounts.items():
-                counter.add(amount, {**whose, "unit": unit})
+                self._counter(event.kind, unit).add(amount, whose)
+                if self._legacy:
+                    self._legacy[event.kind].add(amount, {**whose, "unit": unit})
+
+    def _attributes(self, given: Mapping[str, str | int | None]) -> dict[str, str | int]:
+        known = {name: value for name, value in given.items() if value}
+        if self._legacy:
+            known |= {_LEGACY_NAMES.get(name, name): value for name, value in known.items()}
+        return known
+
+    def _counter(self, kind: str, unit: str) -> Counter:
+        """An instrument has one unit, so each of a limiter's units has its own."""
+        if (kind, unit) not in self._counters:
+            (name, text), word = _AMOUNTS[kind], _as_name(unit)
+            symbol = _UNITS.get(unit, f"{{{word[:60]}}}")
+            self._counters[kind, unit] = self._meter.create_counter(f"{name}.{word}", symbol, text)
+        return self._counters[kind, unit]
+
+
+def _as_name(unit: str) -> str:
+    """An instrument's name is short, in ASCII and lower case."""
+    plain = re.sub(r"[ .-]", "_", unit.lower())
+    return re.sub(r"[^a-z0-9_]", lambda other: f"u{ord(other[0]):04x}", plain)[:200]

@@ -6,6 +6,9 @@ import httpx2
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.semconv._incubating.attributes.gen_ai_attributes import GEN_AI_REQUEST_MODEL
+from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
+from opentelemetry.semconv.attributes.http_attributes import HTTP_RESPONSE_STATUS_CODE
 
 from aiosluice import Limiter, MemoryStore, QuotaExhausted, Rate, Session, WaitTooLong, providers
 from aiosluice.httpx2 import Transport
@@ -14,6 +17,7 @@ from aiosluice.testing import Userbot
 
 pytestmark = pytest.mark.looptime
 
+MODEL, ERROR, STATUS = GEN_AI_REQUEST_MODEL, ERROR_TYPE, HTTP_RESPONSE_STATUS_CODE
 KEY = "sk-very-secret"
 CHAT = "/v1/chat/completions"
 BODY = {"model": "m", "messages": [{"role": "user", "content": "Ciao"}], "max_tokens": 500}
@@ -54,12 +58,12 @@ async def test_a_limiters_amounts_and_waits(metrics):
     with pytest.raises(WaitTooLong):
         await limiter.reserve(tokens=1, model="m", max_wait=0).__aenter__()
 
-    whose = {"budget": "acme", "model": "m"}
-    assert metrics.total("reserved", unit="tokens", **whose) == 600
-    assert metrics.total("reserved", unit="requests", **whose) == 2
-    assert metrics.total("settled", unit="tokens", **whose) == 240
+    whose = {"budget": "acme", MODEL: "m"}
+    assert metrics.total("reserved.tokens", **whose) == 600
+    assert metrics.total("reserved.requests", **whose) == 2
+    assert metrics.total("settled.tokens", **whose) == 240
     assert metrics.total("events", kind="admitted", **whose) == 2
-    assert metrics.total("events", kind="gave_up", error="WaitTooLong", **whose) == 1
+    assert metrics.total("events", kind="gave_up", **{ERROR: "WaitTooLong"}, **whose) == 1
     [wait] = metrics.points("wait", **whose)
     assert (wait.count, wait.min, wait.max) == (2, 0, pytest.approx(60, abs=1))
     assert wait.explicit_bounds[0] == 0.001
@@ -78,13 +82,11 @@ async def test_a_sessions_retries_and_usage(metrics):
         used = [await chat("a"), *await asyncio.gather(chat("b"), chat("b"))]
 
     assert metrics.total("events", kind="admitted") == len(server.log) == 5
-    assert metrics.total("events", kind="throttled", status=429) == 1
-    assert {p.attributes["status"] for p in metrics.points("events", kind="retried")} == {429, 503}
-    assert metrics.total("settled", unit="tokens", model="a") == pytest.approx(
-        used[0] + 520, abs=20
-    )
-    assert metrics.total("settled", unit="tokens", model="b") == used[1] + used[2]
-    assert metrics.total("reserved", unit="tokens") > 5 * 500
+    assert metrics.total("events", kind="throttled", **{STATUS: 429}) == 1
+    assert {p.attributes[STATUS] for p in metrics.points("events", kind="retried")} == {429, 503}
+    assert metrics.total("settled.tokens", **{MODEL: "a"}) == pytest.approx(used[0] + 520, abs=20)
+    assert metrics.total("settled.tokens", **{MODEL: "b"}) == used[1] + used[2]
+    assert metrics.total("reserved.tokens") > 5 * 500
     assert metrics.points("events", kind="gave_up") == []
 
 
@@ -104,10 +106,10 @@ async def test_no_attribute_holds_a_key(metrics):
             with pytest.raises(QuotaExhausted):
                 await http.post(url, json=BODY, headers={"Authorization": f"Bearer {KEY}"})
 
-    assert metrics.total("events", kind="gave_up", error="QuotaExhausted") == 2
+    assert metrics.total("events", kind="gave_up", **{ERROR: "QuotaExhausted"}) == 2
     assert KEY not in metrics.reader.get_metrics_data().to_json()
     names = {name for point in metrics.points("events") for name in point.attributes}
-    assert names == {"budget", "model", "kind", "status", "error"}
+    assert names == {"budget", MODEL, "kind", STATUS, ERROR}
 
 
 async def test_the_global_provider_is_the_default(metrics, monkeypatch):
@@ -116,3 +118,31 @@ async def test_the_global_provider_is_the_default(metrics, monkeypatch):
         pass
     [point] = metrics.points("events")
     assert (point.value, point.attributes) == (1, {"budget": "limiter", "kind": "admitted"})
+
+
+async def test_each_instrument_has_one_unit(metrics):
+    units = ["tokens", "GPU seconds", "页"]
+    limiter = Limiter(*(Rate(9, unit=unit, default=1) for unit in units), on_event=metrics.hook)
+    async with limiter:
+        pass
+    [scope] = metrics.reader.get_metrics_data().resource_metrics[0].scope_metrics
+    assert {metric.name: metric.unit for metric in scope.metrics} == {
+        "aiosluice.events": "{event}",
+        "aiosluice.wait": "s",
+        "aiosluice.reserved.requests": "{request}",
+        "aiosluice.reserved.tokens": "{token}",
+        "aiosluice.reserved.gpu_seconds": "{gpu_seconds}",
+        "aiosluice.reserved.u9875": "{u9875}",
+    }
+
+
+async def test_legacy_adds_the_names_of_the_first_release(metrics):
+    hook = Metrics(metrics.provider, legacy=True)
+    limiter = Limiter(Rate(1), Rate(1000, unit="tokens"), on_event=hook)
+    async with limiter.reserve(tokens=300, model="m") as permit:
+        permit.settle(tokens=120)
+    with pytest.raises(WaitTooLong):
+        await limiter.reserve(tokens=1, model="m", max_wait=0).__aenter__()
+    assert metrics.total("reserved", unit="tokens", model="m") == 300
+    assert metrics.total("settled", unit="tokens") == metrics.total("settled.tokens") == 120
+    assert metrics.total("events", error="WaitTooLong", model="m", **{MODEL: "m"}) == 1
