@@ -20,7 +20,6 @@ from click import option
 
 from ... import Rate, Session, SluiceError, providers
 from ...bulk import CONCURRENCY
-from .bodies import chat_path
 from .display import summarize, watch
 from .forecast import forecast
 from .inputs import Calls, Recipe
@@ -141,9 +140,9 @@ def _any_api(requests: int = 0, tokens: int = 0, per: float = 60) -> providers.P
 
 
 def _recipe(given: SimpleNamespace, api: Session) -> Recipe:
-    table, path = None, given.path
+    table = None
     if given.prompt is not None:
         table = Table(given.prompt, given.id_column, given.header_line, given.skip_empty)
-        path = path or chat_path(given.provider, given.model)
     rules = api.provider.tokens or providers.Tokens()
-    return Recipe(str(api.base_url), path, given.model, given.max_tokens, rules, table)
+    base_url = str(api.base_url)
+    return Recipe(base_url, given.path, given.model, given.max_tokens, rules, table, given.provider)

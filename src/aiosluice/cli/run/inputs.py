@@ -16,7 +16,7 @@ from yarl import URL
 from ...errors import NeverFits
 from ...providers import Tokens
 from ...providers._endpoints import CEILINGS, field_at, with_field
-from .bodies import body_maker
+from .bodies import body_maker, chat_path
 from .messages import Refusal
 from .table import Table
 
@@ -47,6 +47,7 @@ class Recipe:
     max_tokens: int | None
     rules: Tokens  # where the provider keeps the model and the ceiling
     table: Table | None  # None for JSON Lines
+    preset: str | None = None
 
 
 class Calls:
@@ -127,8 +128,7 @@ class Calls:
 
     def _csv(self, lines: Iterator[str], recipe: Recipe, table: Table) -> Iterator[tuple[Any, ...]]:
         csv.field_size_limit(LONGEST_LINE)
-        path = recipe.path
-        assert path
+        path = recipe.path or chat_path(recipe.preset, recipe.model)
         if not (recipe.model or recipe.rules.endpoint("POST", URL(path).path).model):
             raise Refusal("A CSV file needs --model.")
         body_of = body_maker(path)
