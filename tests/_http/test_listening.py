@@ -164,7 +164,7 @@ async def test_openais_reset_is_no_retry_delay():
         session(providers.openai(), server) as api,
     ):
         await ask(api, max_tokens=5)
-    assert now() < 1.5
+    assert now() < 3  # the call's own share has refilled by then
 
 
 async def test_anthropic_is_charged_for_uncached_input_and_real_output():
