@@ -85,6 +85,9 @@ class Opening:
 
     def examine(self, data: bytes, ended: bool) -> bool:
         """`data` is all of the body so far. True once no more of it is needed."""
+        end = data.find(b"\n\n") if data[:5] == b"data:" else -1
+        if end > 0 and data.find(self._rules.marker, 0, end) < 0:  # the usual stream
+            return True
         start = data[:LONGEST].lstrip()
         if not start:  # A server may keep the connection alive with white space.
             document = None

@@ -94,19 +94,23 @@ class UsageReader:
             except (ValueError, RecursionError):
                 continue
             if not plain:
-                counts = {
-                    name: _count(value) for name, value in report.items() if type(value) is int
-                }
-                highest = {n: max(c, _count(self._report.get(n))) for n, c in counts.items()}
-                if self._translate:  # which may want the nested objects too
-                    highest |= {n: value for n, value in report.items() if type(value) is dict}
-                report = self._report | highest
-            self._report = report
+                self._merge(report)
+            else:
+                self._report = report
         # In one object, all reports but one are a part of the answer, such as a tool's arguments.
         if found > 1 and plain and isinstance(whole := parse_json(data), dict):
             reports = (field_at(whole, field) for field in self._fields)
             self._report = next((report for report in reports if isinstance(report, dict)), {})
         return data
+
+    def _merge(self, report: dict[str, Any]) -> None:
+        """Nested objects are kept too, for `translate`."""
+        for name, value in report.items():
+            if type(value) is int:
+                before = self._report.get(name)
+                self._report[name] = max(_count(value), before if type(before) is int else 0)
+            elif type(value) is dict:
+                self._report[name] = value
 
     def result(self, complete: bool) -> tuple[Usage | None, bool]:
         """The usage seen, and whether it is final.
