@@ -23,6 +23,7 @@ MOST_SAMPLES = 512
 class Sample:
     """An accepted call, or several old ones."""
 
+    sent: float
     at: float  # about when the server counted it
     earlier: float  # how many calls all processes had sent by then, without the refused ones
     requests: float = 1
@@ -86,7 +87,7 @@ class AcceptedCalls:
             first.tokens += second.tokens
         self._samples[: len(older)] = older[::2]
 
-    def fill(self, end: float, total: float) -> Fill | None:
+    def fill(self, end: float, total: float, latency: float) -> Fill | None:
         """The calls since the last gap that is long beside the time from that gap to `end`.
 
         `total` is how many calls all processes have sent, without the refused ones.
@@ -97,7 +98,7 @@ class AcceptedCalls:
         first = len(samples) - 1
         while first:
             gap, since = samples[first].at - samples[first - 1].at, end - samples[first].at
-            if gap > max(since / 4, SHORTEST_WAIT):
+            if gap > max(since / 4, 2 * latency, SHORTEST_WAIT):
                 break
             first -= 1
         ours = samples[first:]
@@ -105,6 +106,12 @@ class AcceptedCalls:
         everyones = max(requests, total - min(sample.earlier for sample in ours))
         tokens = sum(sample.tokens for sample in ours) * everyones / requests
         return Fill(ours[0].at, everyones, tokens, ours)
+
+    def pace(self, calls: float, end: float, total: float) -> float:
+        """Calls a second, over at least so many before the one that was sent at `end`."""
+        enough = (s for s in reversed(self._samples) if total - s.earlier >= calls and s.sent < end)
+        sample = next(enough, None)
+        return (total - sample.earlier) / (end - sample.sent) if sample else 0
 
 
 def next_probe(block: Block, fill: Fill | None, first_wait: float, now: float) -> float:
@@ -136,8 +143,10 @@ def window_of(block: Block, fill: Fill, recovered: float) -> float | None:
     if fill.requests < LEAST_BURST:
         return None
     for window in TESTED_WINDOWS:
+        if recovered - block.began < window / 5:
+            break
         if block.asked:  # a fixed window may have begun a second before the fill, as we waited
-            fits = held < window <= 1.02 * free and block.asked > window / 5
+            fits = held < window <= 1.02 * free
         else:
             fits = NEARLY * window <= held < window and 0.98 * window <= free <= 1.1 * window
         if fits:

@@ -26,7 +26,7 @@ LEAST_PATIENCE, MOST_PATIENCE = 8, 150  # calls; both are higher for a fast or a
 OUTGROWN = 16  # a pace that has grown this many times without a refusal is dropped
 NEAR = 0.75  # of a count: a refusal below this has some other cause
 SLIGHT = 0.1  # of a declared limit: a use this low is not what drew a refusal
-STEEPEST = 0.4  # one refusal leaves at least this much of our share of a declared limit
+STEEPEST = 0.4  # one refusal leaves at least this much of a pace or a share
 
 
 class Progress(NamedTuple):
@@ -66,7 +66,11 @@ class Lesson:
 
 
 def in_flight_lesson(block: Block) -> Lesson:
-    return Lesson(in_flight=block.in_flight, patience=max(LEAST_PATIENCE, 2 * block.in_flight))
+    return Lesson(
+        in_flight=block.in_flight,
+        patience=max(LEAST_PATIENCE, 2 * block.in_flight),
+        depth=block.in_flight,
+    )
 
 
 def window_lesson(fill: Fill, window: float) -> Lesson:
@@ -81,7 +85,8 @@ def pace_lesson(block: Block, fill: Fill, recovered: float) -> Lesson:
     boost = 1 + block.refusals / (block.refusals + fill.requests)
     by_tokens = fill.tokens and fill.requests >= LEAST_BURST
     unit, amount = ("tokens", fill.tokens) if by_tokens else ("requests", fill.requests)
-    patience = max(LEAST_PATIENCE, fill.requests)
+    # An outage may be behind a slow pace, so that is tested after fewer calls.
+    patience = max(1, min(max(LEAST_PATIENCE, fill.requests), 10 * fill.requests / seconds))
     return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, depth=fill.requests)
 
 
@@ -97,7 +102,7 @@ def share_lesson(unit: str, window: float, level: float, allowed: float) -> Less
     return Lesson({unit: max(0.98 * level, STEEPEST * allowed)}, window, declared=True)
 
 
-# Revising one. A count is revised at the refusal, and a pace when the block has ended.
+# Revising one. Each refusal of a block starts again from the lesson before the block.
 
 
 def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -> Lesson | None:
@@ -107,7 +112,7 @@ def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -
     if refused_at >= lesson.in_flight:
         return _tested(replace(lesson, in_flight=refused_at), True, 2 * refused_at)
     alone = lesson.pace == inf and not lesson.allowed
-    if alone and refused_at >= NEAR * lesson.in_flight and lesson.strikes < 3:
+    if alone and refused_at >= NEAR * max(lesson.in_flight, lesson.depth):
         return _tested(replace(lesson, in_flight=refused_at), False, 2 * refused_at)
     return None
 
@@ -126,28 +131,25 @@ def revised_window(
     return _tested(replace(lesson, allowed={**allowed, unit: levels[unit]}), False, 0)
 
 
-def revised_pace(lesson: Lesson, now: Progress, blocked: float, lost: float) -> Lesson:
-    """The server refused for `blocked` seconds at least, and no call went for `lost` seconds."""
+def revised_pace(lesson: Lesson, now: Progress, recent: float, blocked: float) -> Lesson:
+    """The last calls went at `recent` a second, and the server has refused for `blocked` seconds."""
     calls = max(1, now.requests - lesson.since.requests)
     amount = max(1, now.tokens - lesson.since.tokens) if lesson.unit == "tokens" else calls
     size, early = amount / calls, calls < 0.6 * lesson.patience
-    strikes = lesson.strikes if early else 0
-
-    # The last calls before the refusal went too fast. The time of the block is added to theirs.
-    last = max(1, lesson.depth / 2**strikes)
-    pace = lesson.pace * _growth(lesson, calls - last / 2)
-    pace = last * size / (last * size / pace + blocked)
-    if lesson.depth > 2 and not early:  # the limit lies between that and the average so far
-        average = amount / min(now.at - lesson.since.at, amount / lesson.pace + lost)
-        pace = sqrt(pace * min(pace, max(average, lesson.pace)))
-    pace *= max(0.7, 1 - (1 - UNDER) * 2**strikes)
+    refused = max(lesson.pace, min(recent * size, lesson.pace * _growth(lesson, calls)))
+    if lesson.depth > 2 and not early:  # a deep bucket hides for long that a pace is too fast
+        average = amount / max(now.at - lesson.since.at, 1e-3)
+        refused = sqrt(refused * min(refused, max(average, lesson.pace)))
+    last = max(1, lesson.depth / 2 ** (lesson.strikes if early else 0))  # calls that went too fast
+    pace = last * size / (last * size / refused + blocked)
+    pace = max(STEEPEST * refused, pace * min(UNDER, 1 - 0.5 / (calls + last)))
 
     depth = max(lesson.depth, blocked * pace / size)
     revised = _tested(
         replace(lesson, pace=pace, depth=depth),
         expected=not early and calls <= 2 * lesson.patience,
         least=depth / 2,
-        most=max(3 * depth, max(10, 30 * lost) * pace / size),
+        most=max(3 * depth, max(10, 30 * blocked) * pace / size),
     )
     if not early:
         return replace(revised, strikes=0)

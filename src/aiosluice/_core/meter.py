@@ -164,7 +164,9 @@ class Meter(ABC):
             self.bucket = self.bucket or Bucket(since=now)
             self.bucket.add(amount, now, self.limit_for(quota) / quota.per, quota.margin)
         elif self.bucket:
-            self.bucket.add(amount, now, self.bucket.rate, -TIMER_SLACK)
+            self.bucket.add(
+                amount, now, self.bucket.rate, -TIMER_SLACK * (amount / self.bucket.rate < 0.005)
+            )
         if quota.probe and self.learned is None:
             self.learned = Learned(expires=now + REMEMBER, remaining=0, cap=0)
         if self.learned and self.learned.probe_at <= now:

@@ -12,7 +12,7 @@ from math import inf
 from .._core import lesson as rules
 from .._core.errors import StoreUnavailable
 from .._core.evidence import SHORTEST_WAIT, AcceptedCalls, Block, Sample, next_probe, window_of
-from .._core.lesson import Lesson
+from .._core.lesson import Lesson, Progress
 from .._core.runtime import clock, spawn
 from .grant import Grant
 from .lessons import Meters
@@ -27,12 +27,18 @@ NOISY_FOR = 300.0  # seconds for which short blocks teach nothing, once they hav
 @dataclass
 class _OpenBlock(Block):
     lesson: Lesson | None = None  # as it was at the first refusal; None until the store is read
+    passed: float = 0  # the calls that had been sent and not refused when it began
+    progress: Progress = field(default_factory=Progress)  # at its first refusal
     read_at: float = inf  # when that was, on the store's clock
     explained: bool | None = None  # by one of the lesson's counts, which has been revised
     charged: dict[str, float] = field(
         default_factory=lambda: defaultdict(float)
     )  # for its refusals, by unit
     declared: Lesson | None = None  # the even pace of the user's limits, if they had room
+
+    @property
+    def is_paced(self) -> bool:
+        return self.lesson is not None and self.lesson.pace < inf
 
 
 class Learner:
@@ -52,7 +58,7 @@ class Learner:
         self._interval = 0.0  # between two calls at the limit; 0 if unknown
         self._total = 0.0  # the calls of all processes, as last read
         self._most_in_flight = 0.0  # accepted together, since the last block
-        self._refused_at = -inf
+        self._refused: deque[float] = deque([-inf], maxlen=64)  # when the last refusals came
         self._answered: deque[float] = deque(
             maxlen=64
         )  # when the last accepted calls' replies came
@@ -69,9 +75,9 @@ class Learner:
         self._replies.append(False)
         self._answered.append(now)
         self.accepted_at = now
-        if grant.sent_at > self._refused_at:  # so none of those beside it was about to be refused
+        if grant.sent_at > self._refused[-1]:  # so none of those beside it was about to be refused
             self._most_in_flight = max(self._most_in_flight, grant.seen.in_flight + 1)
-        if block and grant.sent_at > block.began and self._ends(block, grant):
+        if block and grant.sent_at > (block.began if block.is_paced else block.paused_at - 1e-9):
             self._block, self._concluded = None, now
             with suppress(StoreUnavailable):
                 self._conclude(block, await Meters.read(grant), grant)
@@ -79,15 +85,19 @@ class Learner:
             self._recovered, self._blocked = grant.sent_at, grant.sent_at - block.began
         elif not block and grant.seen.has_lesson and (not self._growing or self._growing.done()):
             self._growing = spawn(self._grow(grant))
-        grant.sample = Sample(now - grant.age(now), grant.seen.requests)
+        grant.sample = Sample(grant.sent_at, now - grant.age(now), grant.seen.requests)
         self._accepted.add(grant.sample)
 
     def note_refusal(self, grant: Grant, asked: float | None, overloaded: bool) -> None:
         """`refused` follows, once the pause is in force and the grant has been settled."""
         self._replies.append(True)
-        sent, self._refused_at = grant.sent_at, clock()
-        if self._block is None and sent >= self._concluded:  # and so under the present figures
-            self._block = _OpenBlock(sent, sent)
+        sent, block = grant.sent_at, self._block
+        passed = grant.seen.requests - sum(at > sent for at in self._refused)
+        self._refused.append(clock())
+        # At an even pace, a call that got through shows that the block has ended.
+        ended = block and block.is_paced and sent >= block.paused_at and passed > block.passed
+        if ended or (block is None and sent >= self._concluded):  # and so under the present figures
+            self._block = _OpenBlock(sent, sent, passed=passed)
         if self._block:
             self._block.add(sent, clock(), asked or 0, overloaded)
 
@@ -118,7 +128,7 @@ class Learner:
         block = self._block
         if block is None:
             return SHORTEST_WAIT
-        fill = self._accepted.fill(clock(), self._total)
+        fill = self._accepted.fill(clock(), self._total, self._latency)
         first_wait = self._interval
         if not first_wait and fill:  # a bucket makes up for a wait that is short beside its burst
             first_wait = min(fill.requests / 100, 0.3)
@@ -126,17 +136,13 @@ class Learner:
 
     # While the server refuses.
 
-    def _ends(self, block: _OpenBlock, grant: Grant) -> bool:
-        """At an even pace, calls leave in the order of their turns. In a burst, any may win."""
-        paced = block.lesson and block.lesson.pace < inf
-        return bool(paced) or grant.sent_at >= block.paused_at
-
     def _take_in(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
         if block.lesson is None:
             block.lesson, block.read_at = meters.lesson, meters.progress.at
+            block.progress = meters.progress_when_sent(grant.seen.requests - block.passed)
         lesson, self._total = block.lesson, meters.progress.requests
         ended = sum(at > grant.sent_at for at in self._answered)  # while the refusal was on its way
-        slow = self._latency == 0 or self._latency > 2 * (self._refused_at - grant.sent_at)
+        slow = self._latency == 0 or self._latency > 2 * (self._refused[-1] - grant.sent_at)
         block.in_flight = min(block.in_flight, meters.in_flight + ended if slow else 0)
         for unit in {quota.id.unit for quota in grant.quotas.windows}:
             block.charged[unit] += grant.charged_of(unit)
@@ -148,6 +154,8 @@ class Learner:
             block.declared = _declared_pace(block, meters, grant)
         paced = block.declared or lesson
         self._interval = grant.reserved_of(paced.unit) / paced.pace
+        if block.is_paced and block.in_flight < lesson.in_flight:
+            return self._slow_down(block, lesson, meters)
         if block.explained is False:  # the later refusals of a burst show the counts more truly
             return
         revised = rules.revised_in_flight(lesson, block.in_flight, self._most_in_flight)
@@ -161,6 +169,16 @@ class Learner:
             meters.double()
         block.explained = revised is not None
 
+    def _slow_down(self, block: _OpenBlock, lesson: Lesson, meters: Meters) -> None:
+        if block.progress.at < lesson.since.at or meters.lesson.since.at > block.read_at:
+            return  # another process has slowed down since the call was sent
+        recent = self._accepted.pace(max(3, lesson.depth), block.began, block.passed)
+        revised = rules.revised_pace(lesson, block.progress, recent, block.seconds)
+        if revised.is_noise:
+            revised, self._noisy_until = Lesson(), clock() + NOISY_FOR
+        block.read_at = meters.progress.at
+        meters.teach(revised, block.progress._replace(at=block.read_at))
+
     def _may_resume(self, block: _OpenBlock | None, lesson: Lesson) -> bool:
         """Whether the lesson keeps calls back well enough. If not, they resume by doubling."""
         if lesson.is_empty or lesson.declared:
@@ -173,15 +191,20 @@ class Learner:
         known = meters.lesson.since.at > block.read_at  # another process has concluded
         if self._trust_windows:
             return
-        if not (known or block.explained) and self._teaches(block, meters.lesson, grant.sent_at):
+        if known or block.explained:
+            pass
+        elif self._was_outage(block, grant.sent_at):
+            meters.teach(block.lesson or Lesson(), meters.progress)
+        elif self._teaches(block, meters.lesson):
             self._draw(block, meters, grant)
         if not meters.lesson.is_empty:
             meters.resume()
 
-    def _teaches(self, block: Block, lesson: Lesson, recovered: float) -> bool:
+    def _was_outage(self, block: Block, recovered: float) -> bool:
+        return block.overloaded and recovered - block.began > self._longest_throttle(block)
+
+    def _teaches(self, block: Block, lesson: Lesson) -> bool:
         if self._is_noisy(block):
-            return False
-        if block.overloaded and recovered - block.began > self._longest_throttle(block):
             return False
         repeated = not block.overloaded and block.began - self._recovered < RELATED
         waited = not block.overloaded and block.asked > 0 and not self._interval
@@ -191,13 +214,13 @@ class Learner:
 
     def _draw(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
         old, now, recovered = meters.lesson, meters.progress_when_sent(), grant.sent_at
-        fill = self._accepted.fill(recovered, now.requests)
-        if old.is_empty and self._is_concurrency(block, grant):
-            lesson = rules.in_flight_lesson(block)
-        elif fill and (window := window_of(block, fill, recovered)):
+        fill = self._accepted.fill(recovered, now.requests, self._latency)
+        if fill and (window := window_of(block, fill, recovered)):
             lesson = rules.window_lesson(fill, window)
         elif old.pace < inf:
-            lesson = rules.revised_pace(old, now, block.seconds, recovered - block.began)
+            return
+        elif old.in_flight == inf and self._is_concurrency(block, grant):
+            lesson = rules.in_flight_lesson(block)
         elif block.declared:
             lesson = block.declared
         elif fill:
@@ -206,8 +229,6 @@ class Learner:
             return
         if old.in_flight < inf and (old.pace < inf or old.allowed or old.confirmed):
             lesson = replace(lesson, in_flight=old.in_flight)
-        if lesson.is_noise:
-            lesson, self._noisy_until = Lesson(), clock() + NOISY_FOR
         meters.teach(lesson, now)
         if fill and lesson.allowed:
             meters.recount(fill)

@@ -37,9 +37,11 @@ class Meters:
         wanted = [*quotas.windows, *filter(None, [quotas.server, quotas.server_tokens])]
         return cls(grant, dict(zip(wanted, await grant.counts.read(wanted), strict=True)))
 
-    def progress_when_sent(self) -> Progress:
-        seen, waited = self._grant.seen, clock() - self._grant.sent_at
-        return Progress(self.progress.at - waited, seen.requests, seen.tokens)
+    def progress_when_sent(self, doomed: float = 0) -> Progress:
+        """`doomed` calls were in flight then, and have been refused since."""
+        grant, waited = self._grant, clock() - self._grant.sent_at
+        tokens = grant.seen.tokens - doomed * grant.reserved_of("tokens")
+        return Progress(self.progress.at - waited, grant.seen.requests - doomed, tokens)
 
     def levels(self, lesson: Lesson) -> dict[str, float]:
         """What a lesson's window holds now."""
@@ -89,6 +91,7 @@ class Meters:
         in_flight = max(in_flight, self._states[self._server].learned.in_flight)
         pace = rules.grown_pace(lesson, now)
         self._restrict(replace(lesson, allowed=allowed, pace=pace, in_flight=in_flight))
+        self._grant.wake_waiters()
 
     def _restrict(self, figures: Lesson) -> None:
         updates = dict.fromkeys(self._states, Restrict())
@@ -105,7 +108,6 @@ class Meters:
             held = self._states[quota].learned
             if update != (held.allowed, held.window, held.pace, held.in_flight, held.lesson):
                 self._grant.counts.update(quota, update)
-                self._grant.wake_waiters()
 
     def _holder(self, lesson: Lesson, unit: str) -> Quota:
         """The meter that holds a lesson's figure for this unit."""
