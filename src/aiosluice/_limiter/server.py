@@ -15,7 +15,7 @@ from .._core.meter import MeterState
 from .._core.quota import MeterId, Quota, Quotas, Reservation
 from .._core.recent import Recent
 from .._core.runtime import clock
-from ..stores import Store
+from ..stores import MemoryStore, Store
 from ..stores._base import Entry
 from .base import BaseLimiter, LimiterOptions
 from .grant import Grant
@@ -183,3 +183,7 @@ class ServerLimiter(BaseLimiter):
 
     async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
         return await self._scheduler(get_running_loop()).counts.read(quotas)
+
+    def read_now(self, quotas: Sequence[Quota]) -> list[MeterState] | None:
+        """As `read`, for use in a `Price`. None if the store cannot answer at once."""
+        return self._store.read_now(quotas) if isinstance(self._store, MemoryStore) else None

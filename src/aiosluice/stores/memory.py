@@ -198,6 +198,9 @@ class MemoryStore(Store, Counts):
         return meter, now
 
     async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
+        return self.read_now(quotas)
+
+    def read_now(self, quotas: Sequence[Quota]) -> list[MeterState]:
         with self._lock:
             return [quota.meter.state(quota.id, clock()) for quota in quotas]
 
