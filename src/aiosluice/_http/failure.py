@@ -65,7 +65,7 @@ class Failure(NamedTuple):
     async def error(
         self, origin: Origin, grant: Grant, attempts: int, replayable: bool
     ) -> SluiceError:
-        facts, name = self._facts(grant.quotas.scope.key), origin.provider.name
+        facts, name = self.facts(grant.quotas.scope.key), origin.provider.name
         said = f"{self.status}: {facts['body'][:QUOTED]!r}"
         if self.verdict == "spent":
             advice = "Waiting will not help: add credit or budget."
@@ -98,7 +98,7 @@ class Failure(NamedTuple):
         limit = min(announced) if announced else await _our_token_limit(origin, grant)
         return limit, grant.reserved[origin.limiter.units.places.get("tokens", 0)]
 
-    def _facts(self, key: str | None) -> dict[str, Any]:
+    def facts(self, key: str | None) -> dict[str, Any]:
         text = self.body.decode(errors="replace")
         stated = Reply(0, {}, json_object(self.body)).error.get("request_id")
         return {
