@@ -38,6 +38,7 @@ class History:
         self.routes = Routes()
         self.resets: Recent[tuple[MeterId, str | None], ResetClock] = Recent()
         self.repeats = self.repeated_tokens = 0
+        self.hits = self.merges = 0
         self._warnings: set[str] = set()
 
     def warn_once(self, message: str, *values: object) -> None:
@@ -77,6 +78,7 @@ class Origin:
 
     async def status(self) -> Status:
         status, history = await self.limiter.status(), self.history
+        status = replace(status, hits=history.hits, merges=history.merges)
         return replace(status, repeats=history.repeats, repeated_tokens=history.repeated_tokens)
 
     def close(self) -> None:

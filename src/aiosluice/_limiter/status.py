@@ -70,6 +70,8 @@ class Status:
     limits: tuple[LimitStatus, ...]
     repeats: int = 0  # answers asked again because a fitted `max_tokens` cut them
     repeated_tokens: float = 0
+    hits: int = 0  # replies and vectors that came from a cache
+    merges: int = 0  # calls and texts that were not sent, as the same one was under way
 
     @property
     def waiting(self) -> int:
@@ -85,6 +87,8 @@ class Status:
             lines.append(
                 f"{self.repeats:,} cut answers asked again ({figure(self.repeated_tokens)} tokens)"
             )
+        if self.hits or self.merges:
+            lines.append(f"{self.hits:,} cache hits, {self.merges:,} repeats merged")
         return "\n  ".join(lines)
 
 
