@@ -6,11 +6,14 @@ from ._core.events import Event
 from ._core.limits import Rate, Slots
 from ._jobs import Job
 from ._limiter import Limiter, Permit, Status
+from ._reuse import Cache
 from .bulk import Outcome, bulk
 from .errors import (
+    EmbeddingFailed,
     JobFailed,
     NeverFits,
     QuotaExhausted,
+    RequestFailed,
     RetriesExhausted,
     SluiceError,
     StoreUnavailable,
@@ -20,6 +23,8 @@ from .providers import Provider, Retry
 from .stores import MemoryStore
 
 __all__ = [
+    "Cache",
+    "EmbeddingFailed",
     "Event",
     "Job",
     "JobFailed",
@@ -31,6 +36,7 @@ __all__ = [
     "Provider",
     "QuotaExhausted",
     "Rate",
+    "RequestFailed",
     "RetriesExhausted",
     "Retry",
     "Session",

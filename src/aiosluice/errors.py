@@ -1,9 +1,11 @@
 """What can go wrong. Each error gives its numbers, what to do, and whether anything was sent."""
 
 from ._core.errors import (
+    EmbeddingFailed,
     JobFailed,
     NeverFits,
     QuotaExhausted,
+    RequestFailed,
     RetriesExhausted,
     SluiceError,
     StoreUnavailable,
@@ -11,9 +13,11 @@ from ._core.errors import (
 )
 
 __all__ = [
+    "EmbeddingFailed",
     "JobFailed",
     "NeverFits",
     "QuotaExhausted",
+    "RequestFailed",
     "RetriesExhausted",
     "SluiceError",
     "StoreUnavailable",

@@ -7,7 +7,7 @@ import ssl
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 try:
@@ -21,6 +21,7 @@ from ._core.events import Hook
 from ._core.runtime import spawn
 from ._http import Attempt, Call, CallOptions, Client, SendError, origin_of
 from ._limiter import LimiterOptions, Pace, Status
+from ._reuse import Cache, Identity, ReplyCache, Whole
 from .errors import RetriesExhausted, SluiceError
 from .providers import Provider, Request, Retry
 from .providers._headers import Headers
@@ -32,7 +33,8 @@ __all__ = ["Transport"]
 
 _SDK_ATTEMPT = "x-stainless-retry-count"  # both SDKs number their own attempts in this header
 _KEY_HEADERS = ("authorization", "x-api-key", "api-key")
-_BODY_HEADERS = (b"content-encoding", b"content-length", b"content-type", b"transfer-encoding")
+_FRAMING_HEADERS = (b"content-encoding", b"content-length", b"transfer-encoding")
+_BODY_HEADERS = (*_FRAMING_HEADERS, b"content-type")
 _last_error: ContextVar[Exception | None] = ContextVar("aiosluice_last_error", default=None)
 _closing: set[asyncio.Task[None]] = set()  # an event loop holds its tasks only weakly
 
@@ -43,7 +45,9 @@ class Transport(httpx2.AsyncBaseTransport):
     The key is read from each request's headers.
 
     Args:
-        max_wait, background: As for `Session.request`, but for every call.
+        cache: Keeps whole replies to model calls. A request with the header
+            `Cache-Control: no-store` neither reads nor writes it.
+        tenant, max_wait, background: As for `Session.request`, but for every call.
         transport: What does the sending. By default, an `httpx2.AsyncHTTPTransport`.
         The others: As for `Session`.
     """
@@ -53,7 +57,9 @@ class Transport(httpx2.AsyncBaseTransport):
         provider: Provider,
         *,
         account: str | None = None,
+        tenant: str | None = None,
         store: StoreLike | None = None,
+        cache: Cache | None = None,
         headroom: float = 0.2,
         max_wait: float | None = None,
         background: bool = False,
@@ -66,7 +72,10 @@ class Transport(httpx2.AsyncBaseTransport):
     ) -> None:
         options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
         self._client = Client(provider, store, retry, options)
-        self._options = CallOptions(account=account, max_wait=max_wait, background=background)
+        self._options = CallOptions(
+            account=account, tenant=tenant, max_wait=max_wait, background=background
+        )
+        self._replies = ReplyCache.of(cache)
         unqueued = httpx2.Limits(max_connections=None, max_keepalive_connections=100)
         self._inner = transport or httpx2.AsyncHTTPTransport(limits=unqueued)
 
@@ -76,21 +85,54 @@ class Transport(httpx2.AsyncBaseTransport):
         sdk_attempt = headers.get(_SDK_ATTEMPT)
         if sdk_attempt not in (None, "0") and (error := _last_error.get()):
             raise error  # we have tried already, or found that trying again is unsafe
-        sender = _Sender(self._inner, request)
+        sender, for_sdk = _Sender(self._inner, request), sdk_attempt is not None
         try:
-            response = await self._call(sender, request, headers).run()
+            call = self._call(sender, request, headers)
+            shared = self._replies and await self._shared(call, sender, request, headers, for_sdk)
+            response = shared or await _run(call, sender, for_sdk)
         except Exception as error:
-            if sdk_attempt is None:
+            if not for_sdk:
                 raise
-            if not (isinstance(error, SluiceError) and sender.refusal):
-                _last_error.set(surfaced := _for_sdk(error, headers))
-                raise surfaced from surfaced.__cause__
-            response = sender.refusal  # of which the SDK makes the error that its users know
-        if sdk_attempt is not None:
+            _last_error.set(surfaced := _for_sdk(error, headers))
+            raise surfaced from surfaced.__cause__
+        if for_sdk:
             _last_error.set(None)
             if response.status_code >= 400:
                 response.headers["x-should-retry"] = "false"
         return response
+
+    async def _shared(
+        self,
+        call: Call[httpx2.Response],
+        sender: _Sender,
+        request: httpx2.Request,
+        headers: CIMultiDict[str],
+        for_sdk: bool,
+    ) -> httpx2.Response | None:
+        """The reply from the cache, or to one of several identical calls. None for other calls."""
+        if not self._replies or request.method != "POST":
+            return None
+
+        async def ask() -> Whole:
+            response = await _run(call, sender, for_sdk)
+            try:
+                body = await response.aread()
+            finally:
+                await response.aclose()
+            kept = _headers(response.headers)
+            for name in _FRAMING_HEADERS:
+                kept.popall(name.decode(), None)
+            return Whole(response.status_code, kept, body)
+
+        identity = Identity.of(call.request.url, headers.items(), call.options)
+        manner = for_sdk, repr(request.extensions.get("timeout"))
+        reply = await self._replies.answer(
+            call.origin, identity, call.request.body, call.options, manner, ask
+        )
+        if reply is None:
+            return None
+        raw = [(k.encode("latin-1"), v.encode("latin-1")) for k, v in reply.headers.items()]
+        return httpx2.Response(reply.status, headers=raw, stream=httpx2.ByteStream(reply.body))
 
     def _call(
         self, sender: _Sender, request: httpx2.Request, headers: CIMultiDict[str]
@@ -110,7 +152,7 @@ class Transport(httpx2.AsyncBaseTransport):
         readable = (
             size and size <= provider.max_body and isinstance(request.stream, httpx2.ByteStream)
         )
-        if readable and (provider.tokens or provider.cost):
+        if readable and (provider.tokens or provider.cost or self._replies):
             body = parse_json(b"".join(request.stream))  # type: ignore[arg-type]
         where = self._client.foreign(origin) if redirected_away else self._client.origin(origin)
         priced = Request(request.method, url, body, size)
@@ -127,6 +169,15 @@ class Transport(httpx2.AsyncBaseTransport):
         self._client.close()
         await self._inner.aclose()
         await self._client.flush()
+
+
+async def _run(call: Call[httpx2.Response], sender: _Sender, for_sdk: bool) -> httpx2.Response:
+    try:
+        return await call.run()
+    except SluiceError:
+        if for_sdk and sender.refusal:
+            return sender.refusal  # of which the SDK makes the error that its users know
+        raise
 
 
 @lru_cache(256)
@@ -154,7 +205,7 @@ def _for_sdk(error: Exception, headers: Headers) -> Exception:
     return both
 
 
-@cache
+@lru_cache(None)
 def _mixed(ours: type[SluiceError], theirs: type) -> type[SluiceError]:
     return type(ours.__name__, (ours, theirs), {"__reduce__": lambda e: (ours, e.args, vars(e))})
 

@@ -11,7 +11,7 @@ import aiohttp
 from aiohttp.abc import AbstractCookieJar
 from aiohttp.typedefs import LooseCookies, LooseHeaders, Query, StrOrURL
 
-from .._http import CallKeywords
+from .._http import CallKeywords, CommonKeywords
 from ..providers._base import JobOptions
 
 Ssl = SSLContext | bool | aiohttp.Fingerprint
@@ -77,6 +77,12 @@ class RequestOptions(_CommonOptions, CallKeywords, total=False):
     proxy_headers: LooseHeaders | None
     trace_request_ctx: object
     upload_tracker: aiohttp.UploadTracker | None
+
+
+class EmbedOptions(CommonKeywords, total=False):
+    headers: LooseHeaders | None
+    params: Query
+    timeout: aiohttp.ClientTimeout | None
 
 
 class SubmitOptions(RequestOptions, JobOptions, total=False):

@@ -52,6 +52,11 @@ class AiohttpSender:
     def replayable(self) -> bool:
         return not (self.body and self.body.consumed)
 
+    def load(self, document: Any) -> None:
+        """Send this JSON from now on."""
+        self.body = Body.of(self.http, document, None)
+        self.headers.popall("Content-Length", None)
+
     def withhold(self, *credentials: str) -> None:
         """A redirect leaves the origin that these headers were meant for."""
         for name in credentials:

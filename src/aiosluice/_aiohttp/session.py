@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json as jsonlib
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, overload
 
 import aiohttp
 import anyio
@@ -16,31 +14,31 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from .._core.events import Hook
-from .._http import Call, CallOptions, Client, Pricing, Quote, Response, origin_of
+from .._http import Call, CallOptions, Client, GroupCall, Pricing, Quote, Response, origin_of
 from .._http.options import check_api_key
 from .._http.origin import closed
 from .._jobs import Caller, Job, JobTracker, Owner
 from .._limiter import LimiterOptions, Pace, Status
+from .._reuse import Cache, Reuse, Vector
 from ..providers import Provider, Request, Retry
 from ..stores import StoreLike
 from . import internals
 from .body import Body
-from .options import AttachOptions, HttpOptions, RequestOptions, SubmitOptions, check_keywords
+from .gateway import AiohttpGateway
+from .options import (
+    AttachOptions,
+    EmbedOptions,
+    HttpOptions,
+    RequestOptions,
+    SubmitOptions,
+    check_keywords,
+)
 from .pending import PendingResponse
 from .redirects import REDIRECTS, follow
 from .sender import AiohttpSender
+from .signing import Signer
 from .silence import SilenceWatch
-
-_ABSOLUTE = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
-
-
-class _Secret(str):
-    """A header value that stays out of the reprs of aiohttp's errors."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return "'<key>'"
+from .urls import choose_base, join
 
 
 class Session:
@@ -55,6 +53,7 @@ class Session:
         api_key, account: Whose calls these are, unless a call says otherwise.
         store: Where to count: "sqlite:///FILE", "redis://HOST", a Redis client or a store.
             By default, all the sessions of a process count together in memory.
+        cache: Keeps the model answers that `fetch` and `embed` get.
         http: An aiohttp session of yours to send through, which is left open.
         retry: In place of the provider's.
         headroom, margin, pace, max_queue, on_event: As for `Limiter`.
@@ -69,6 +68,7 @@ class Session:
         api_key: str | None = None,
         account: str | None = None,
         store: StoreLike | None = None,
+        cache: Cache | None = None,
         headroom: float = 0.2,
         http: ClientSession | None = None,
         retry: Retry | None = None,
@@ -84,11 +84,13 @@ class Session:
         check_api_key(api_key)
         options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
         self._client = Client(provider, store, retry, options)
-        base = _base_url(provider, base_url)
+        base = choose_base(provider, base_url)
         self.provider, self._options = provider, CallOptions(account=account)
-        self._key, self._signature = api_key, _Secret(provider.auth.prefix + (api_key or ""))
         self._base, self._base_origin = base, origin_of(base)
+        self._key, self._signer = api_key, Signer(provider.auth, api_key, self._base_origin)
         self._origin = self._client.origin(self._base_origin)
+        gateway = AiohttpGateway(base, self._signer, self._open_http, self._send)
+        self._reuse = Reuse(self._origin, gateway, cache)
         self._http, self._http_options = http, None if http else http_options
         self._jobs: JobTracker | None = None
         self._silence = SilenceWatch()
@@ -111,6 +113,7 @@ class Session:
             finally:
                 self._closed, self._silence = True, SilenceWatch()
                 self._client.close()
+                await self._reuse.close()
                 if self._http and self._http_options is not None:
                     http, self._http = self._http, None
                     await http.close()
@@ -137,6 +140,7 @@ class Session:
             max_wait: Raise `WaitTooLong` rather than wait more than this many seconds in all.
             background: Yield to other calls, and leave them the session's headroom.
             api_key, account, model: In place of the session's, or of the body's model.
+            tenant: Whom the call is for. It is never sent.
             tokens, cost: What to reserve, in place of the estimate.
             in_flight: Called with True just before an attempt leaves, and with False when the call
                 goes back to waiting. If it raises, nothing is sent.
@@ -172,10 +176,78 @@ class Session:
         options.setdefault("allow_redirects", False)
         return self.request("HEAD", url, **options)
 
+    async def fetch(
+        self,
+        url: str | URL,
+        *,
+        method: str | None = None,
+        cache: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> Any:
+        """Send a request and give its parsed JSON, or None if the reply is empty.
+
+        It is a POST if it has `json` or `data`, and otherwise a GET. It takes the keywords of
+        `request`. With `cache=False`, the session's cache is neither read nor written.
+
+        Raises:
+            RequestFailed: The status is not 2xx, the reply is not JSON or the connection broke.
+        """
+        check_keywords(options, RequestOptions.__optional_keys__)
+        keywords = dict(options)
+        return await self._reuse.fetch(method, url, self._options.taking(keywords), keywords, cache)
+
+    @overload
+    async def embed(  # type: ignore[overload-overlap]
+        self,
+        texts: str,
+        *,
+        model: str,
+        path: str = ...,
+        body: Mapping[str, Any] | None = ...,
+        cache: bool = ...,
+        **options: Unpack[EmbedOptions],
+    ) -> Vector: ...
+
+    @overload
+    async def embed(
+        self,
+        texts: Iterable[str],
+        *,
+        model: str,
+        path: str = ...,
+        body: Mapping[str, Any] | None = ...,
+        cache: bool = ...,
+        **options: Unpack[EmbedOptions],
+    ) -> list[Vector]: ...
+
+    async def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        model: str,
+        path: str = "/v1/embeddings",
+        body: Mapping[str, Any] | None = None,
+        cache: bool = True,
+        **options: Unpack[EmbedOptions],
+    ) -> Vector | list[Vector]:
+        """The vector of one text, or the vectors of any number of texts in their order.
+
+        Concurrent calls with the same arguments share requests, which are sized to the quota.
+        `body` adds fields such as `dimensions`. The other keywords are as for `fetch`.
+
+        Raises:
+            EmbeddingFailed: Some texts of a list failed. It holds the vectors of the others.
+            RequestFailed: A lone text was refused.
+        """
+        check_keywords(options, EmbedOptions.__optional_keys__)
+        keywords = dict(options)
+        ours = self._options.taking(keywords)
+        return await self._reuse.embed(texts, model, path, body, ours, keywords, cache)
+
     def quote(self, method: str, url: str | URL, *, json: Any = None) -> Quote:
         """What a request would reserve, or `NeverFits`. Nothing is spent or sent."""
         size = 0 if json is None else len(jsonlib.dumps(json))
-        request = Request(method.upper(), _join(self._base, url)[0], json, size)
+        request = Request(method.upper(), join(self._base, url)[0], json, size)
         return Pricing(self._origin, request, None, None, None).quote()
 
     async def status(self) -> Status:
@@ -213,10 +285,10 @@ class Session:
         self._tracker().ended(str(job_id), document, caller.owner)
 
     def _caller(self, given: Mapping[str, Any]) -> Caller:
-        keywords, auth = dict(given), self.provider.auth
+        keywords = dict(given)
         options = self._options.taking(keywords)
         headers = keywords["headers"] = CIMultiDict(keywords.get("headers") or ())
-        key = options.api_key or headers.get(auth.header, "").removeprefix(auth.prefix) or self._key
+        key = options.api_key or self._signer.key_in(headers) or self._key
         return Caller(Owner(key, options.account), options, keywords)
 
     def _tracker(self) -> JobTracker:
@@ -265,7 +337,7 @@ class Session:
             options, check = options.taking(keywords), keywords.pop("raise_for_status", None)
             follows = keywords.pop("allow_redirects", follows)
             most_redirects = keywords.pop("max_redirects", most_redirects)
-        url, origin = _join(self._base, target)
+        url, origin = join(self._base, target)
         body = Body.of(http, json, data)
         sender = AiohttpSender(http, method, url, body, keywords)
         try:
@@ -273,7 +345,7 @@ class Session:
             rules = provider.tokens
             if body and (rules and rules.fit if data is None else rules or provider.cost):
                 json = await body.document(provider.max_body)
-            key = self._sign(sender, origin, options.api_key)
+            key = self._signer.sign(sender, origin, options.api_key)
             call = self._call(sender, origin, json, key, options)
             response = await call.run()
             if follows and response.status in REDIRECTS:
@@ -320,40 +392,12 @@ class Session:
         if origin != self._base_origin:
             where, options = self._client.foreign(origin), replace(options, tokens=None, cost=None)
         request = Request(sender.method, sender.url, json, sender.body.size if sender.body else 0)
+        if options.group and not redirected:
+            return GroupCall(where, sender, request, sender.headers, key, options, sender.load)
         call = Call(where, sender, request, sender.headers, key, options, redirected=redirected)
         if call.pricing.generates:
             sender.allow_long_answer(self._silence)
         return call
-
-    def _sign(self, sender: AiohttpSender, origin: str, key: str | None) -> str | None:
-        """Add the key, unless the caller's headers hold one. Gives the key that is sent."""
-        auth, headers = self.provider.auth, sender.headers
-        if key is None and auth.header in headers:
-            signature = headers[auth.header]
-        elif origin != self._base_origin:
-            sender.withhold_defaults(auth.header)
-            return None
-        elif key:
-            headers[auth.header] = _Secret(auth.prefix + key)
-            return key
-        elif self._key:
-            headers[auth.header] = self._signature
-            return self._key
-        elif not (signature := sender.http.headers.get(auth.header, "")):
-            return None
-        headers[auth.header] = _Secret(signature)
-        return signature.removeprefix(auth.prefix)
-
-
-def _base_url(provider: Provider, given: str | URL | None) -> URL:
-    """An empty one is an error, so that a gateway's key is not sent to the vendor by mistake."""
-    chosen = provider.base_url if given is None else given
-    if chosen is None:
-        raise TypeError(f"base_url must be given, as {provider.name} has none of its own")
-    base = URL(chosen)
-    if base.scheme not in ("http", "https") or not base.host:
-        raise ValueError("base_url must begin with http:// or https:// and name a host")
-    return base
 
 
 async def _raise_for_status(response: ClientResponse, check: Any) -> None:
@@ -364,18 +408,3 @@ async def _raise_for_status(response: ClientResponse, check: Any) -> None:
     except BaseException:
         response.close()
         raise
-
-
-@lru_cache(256)
-def _join(base: URL, target: str | URL) -> tuple[URL, str]:
-    """A request's URL and its origin. A relative one is appended to the base's path."""
-    text = str(target)
-    if _ABSOLUTE.match(text):
-        url = URL(target)
-    else:
-        prefix = str(base.with_query(None).with_fragment(None)).rstrip("/")
-        url = URL(
-            f"{prefix}/{text.lstrip('/')}" if text else prefix, encoded=isinstance(target, URL)
-        )
-        url = url.extend_query(base.query) if base.query else url
-    return url, origin_of(url)

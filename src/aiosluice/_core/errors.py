@@ -55,6 +55,24 @@ class RetriesExhausted(_Refused):
     count: Mapping[str, float]
 
 
+class RequestFailed(_Refused):
+    """`fetch` or `embed` got an error status, or a reply that is not what was asked for.
+
+    `status` is None if the connection failed.
+    """
+
+
+class EmbeddingFailed(_Refused):
+    """Some texts of a list got no vector.
+
+    `vectors` has a place for each text, with None for those that failed. `errors` goes from each of
+    those places to its error. `status`, `body` and `request_id` are those of the first.
+    """
+
+    vectors: list[list[float] | None]
+    errors: Mapping[int, Exception]
+
+
 class StoreUnavailable(SluiceError):
     """The shared store cannot be reached, or holds a layout that this release does not know."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["admitted", "settled", "throttled", "retried", "gave_up"]
+Kind = Literal["admitted", "settled", "throttled", "retried", "gave_up", "hit", "merged"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +15,9 @@ class Event:
 
     `amounts` is what was reserved (admitted) or finally counted (settled). `seconds` is the time
     spent in line (admitted), or the wait that follows (throttled, retried).
+
+    There is a "hit" for each reply or vector that came from a cache, and a "merged" for each call
+    or text that was not sent because the same one was under way.
     """
 
     kind: Kind

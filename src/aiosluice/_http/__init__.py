@@ -3,7 +3,8 @@
 from .attempt import Attempt
 from .call import Call
 from .client import Client
-from .options import CallKeywords, CallOptions, Handler, Response
+from .group import GroupCall
+from .options import CallKeywords, CallOptions, CommonKeywords, Handler, Response
 from .origin import Origin, origin_of
 from .pricing import Pricing, Quote
 from .sender import IDEMPOTENT, Sender, SendError
@@ -15,6 +16,8 @@ __all__ = [
     "CallKeywords",
     "CallOptions",
     "Client",
+    "CommonKeywords",
+    "GroupCall",
     "Handler",
     "Origin",
     "Pricing",

@@ -53,6 +53,10 @@ class Call(Generic[R]):
         self._rank, self._closings = next_rank(), origin.closings
         self._retrier: Retrier | None = None  # made at the first failure
 
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
     async def run(self) -> R:
         try:
             while True:
@@ -73,7 +77,7 @@ class Call(Generic[R]):
 
     async def _admit(self) -> Attempt:
         limiter, pricing, options = self._origin.limiter, self.pricing, self.options
-        headroom = (options.headroom or limiter.headroom) if options.background else None
+        headroom = self._headroom() if options.background else None
         while True:
             scope = self._routed_scope() if self._origin.history.routes else self.scope
             demand = limiter.demand(scope, pricing.amounts(), pricing.offer, headroom)
@@ -98,6 +102,10 @@ class Call(Generic[R]):
             if limiter.has_hook:
                 limiter.emit("admitted", pricing.model, grant.reserved, seconds=clock() - began)
             return Attempt(self._origin, pricing, grant)
+
+    def _headroom(self) -> float:
+        """The share of each limit that the call leaves free, if it is in the background."""
+        return self.options.headroom or self._origin.limiter.headroom
 
     def _routed_scope(self) -> Scope:
         return self.scope._replace(bucket=self._origin.history.routes.bucket_of(self.request))
@@ -145,7 +153,9 @@ class Call(Generic[R]):
         pricing, body = self.pricing, None
         try:
             self._check_open()
-            if pricing.fit:
+            if self.options.group:
+                self._seal()
+            elif pricing.fit:
                 pricing.note_offered()
                 body = json.dumps({**self.request.body, "max_tokens": pricing.ceiling}).encode()
             if self.options.in_flight:
@@ -154,6 +164,9 @@ class Call(Generic[R]):
             attempt.cancel()
             raise
         return body
+
+    def _seal(self) -> None:
+        """A `GroupCall` chooses its body here."""
 
     def _completed(self, readings: list[Reading], grant: Grant, status: int) -> list[Reading]:
         """The readings, with what the provider and earlier replies tell of their periods."""

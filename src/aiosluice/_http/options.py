@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypedDict
 
@@ -11,17 +11,46 @@ from yarl import URL
 from .._core.limits import check_number
 
 
-class CallKeywords(TypedDict, total=False):
-    """The keywords that a request takes beside its HTTP library's own."""
+class CommonKeywords(TypedDict, total=False):
+    """Those of `CallKeywords` that a call takes even if its model is an argument of its own."""
 
     api_key: str | None
     account: str | None
-    model: str | None
+    tenant: str | None
     tokens: float | None
     cost: Mapping[str, float] | None
     max_wait: float | None
     background: bool
     in_flight: Callable[[bool], object] | None
+
+
+class CallKeywords(CommonKeywords, total=False):
+    """The keywords that a request takes beside its HTTP library's own."""
+
+    model: str | None
+
+
+class Group(Protocol):
+    """The texts of a request that goes on filling while it waits.
+
+    Any thread may call `candidates`, `document` and `tokens`.
+    """
+
+    def candidates(self) -> Sequence[str]:
+        """The texts that could go now, in order. As many are taken as there is room for."""
+
+    def document(self, texts: Sequence[str]) -> dict[str, Any]:
+        """The body of a request for these texts."""
+
+    def tokens(self, texts: Sequence[str]) -> float | None:
+        """What their callers said to reserve for them, if they did."""
+
+    def seal(self, texts: Sequence[str]) -> Sequence[str]:
+        """An attempt is leaving. Gives those of the texts that are still wanted, or raises."""
+
+    @property
+    def is_sealed(self) -> bool:
+        """Its candidates must now go together."""
 
 
 _KEYWORDS = CallKeywords.__optional_keys__
@@ -31,6 +60,7 @@ _KEYWORDS = CallKeywords.__optional_keys__
 class CallOptions:
     api_key: str | None = None
     account: str | None = None
+    tenant: str | None = None
     model: str | None = None
     tokens: float | None = None
     cost: Mapping[str, float] | None = None
@@ -41,10 +71,13 @@ class CallOptions:
     headroom: float | None = None  # what a background call leaves free, in place of the client's
     may_retry: Callable[[], bool] | None = None  # asked after each failed attempt
     on_effect: Callable[[], None] | None = None  # it may have taken effect; slots are still held
+    group: Group | None = None  # supplies the body at admission
 
     def __post_init__(self) -> None:
         if self.max_wait is not None:
             check_number("max_wait", self.max_wait, endless=True)
+        if self.tenant is not None and not isinstance(self.tenant, str):
+            raise TypeError(f"tenant must be text, not {type(self.tenant).__name__}")
         check_api_key(self.api_key)
 
     def taking(self, keywords: dict[str, Any]) -> CallOptions:

@@ -39,6 +39,8 @@ def azure_openai(
     default_max_tokens: int = 0,
     auth: Auth = Auth("api-key", ""),
     tokenizer: Callable[[str], int] | None = None,
+    max_inputs: float = inf,
+    max_input_tokens: float = inf,
 ) -> Provider:
     """Charges each deployment the prompt plus `max_tokens`, and documents no refund.
 
@@ -48,6 +50,7 @@ def azure_openai(
         default_max_tokens: Reserved for the answer of a call that sets no ceiling.
         auth: Where the key goes. `Auth()` sends a Microsoft Entra token.
         tokenizer: Counts a text's tokens, in place of the estimate.
+        max_inputs, max_input_tokens: The most texts, and tokens, that `embed` puts in a request.
     """
     check_number("interval", interval, zero=False)
     whole = published(requests, inf, per, "requests", "account", "model")
@@ -65,6 +68,8 @@ def azure_openai(
             ceiling_fields=NEWER_CEILINGS_FIRST,
         ),
         window=per,
+        max_inputs=max_inputs,
+        max_input_tokens=max_input_tokens,
         resend=True,
         judge=judge_openai,
         errors_in_200=ErrorsIn200(),

@@ -172,6 +172,7 @@ class Provider:
         tokens: How a model API counts tokens. Without it, bodies are not read.
         window: The period in seconds that the budget headers describe, if it is known.
         max_body: The largest request body, in bytes.
+        max_inputs, max_input_tokens: The most texts in an embeddings request, and their tokens.
         refusals_count: A 429 spends a request too. By default it does, except in a flood of them.
         shrinks: The limits are known to be right, so a 429 means that someone else spends them.
         resend: A POST that may have taken effect can be sent again.
@@ -191,6 +192,8 @@ class Provider:
     jobs: Jobs
     window: float | None
     max_body: float
+    max_inputs: float
+    max_input_tokens: float
     refusals_count: bool | None
     shrinks: bool
     resend: bool
@@ -212,6 +215,8 @@ class Provider:
         jobs: Jobs = Jobs(),
         window: float | None = None,
         max_body: float = inf,
+        max_inputs: float = inf,
+        max_input_tokens: float = inf,
         refusals_count: bool | None = None,
         shrinks: bool = False,
         resend: bool = False,
@@ -231,6 +236,8 @@ class Provider:
         ]:
             if not isinstance(value, kind):
                 raise TypeError(f"{option} must be a providers.{kind.__name__}")
+        check_number("max_inputs", max_inputs, zero=False, endless=True)
+        check_number("max_input_tokens", max_input_tokens, zero=False, endless=True)
         limits = (*more, *limits)
         if scope is None:
             scope = next((limit.scope for limit in limits if isinstance(limit, Rate)), ("key",))

@@ -48,10 +48,12 @@ def gemini(
     *,
     auth: Auth = Auth("x-goog-api-key", ""),
     tokenizer: Callable[[str], int] | None = None,
+    max_inputs: float = inf,
 ) -> Provider:
     """`tokens` are input tokens, for each project and model. The answer is not charged.
 
     No header tells the limits, so give your own. `tokenizer` counts a text's tokens.
+    `max_inputs` is the most texts that `embed` puts in a request.
     """
     return Provider(
         "gemini",
@@ -68,6 +70,7 @@ def gemini(
             usage_fields=("usageMetadata", "usage"),
             translate_usage=_translate_usage,
         ),
+        max_inputs=max_inputs,
         shrinks=requests is not None and tokens is not None,
         errors_in_200=ErrorsIn200(),
     )

@@ -76,6 +76,8 @@ def openai(
             ceiling_fields=NEWER_CEILINGS_FIRST,
         ),
         window=per,
+        max_inputs=2048,
+        max_input_tokens=300_000,
         resend=True,
         judge=judge_openai,
         errors_in_200=ErrorsIn200(),

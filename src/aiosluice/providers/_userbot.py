@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 
 from .._core.errors import NeverFits
 from ._base import Auth, Provider, Request, Retry, Tokens, published
@@ -42,6 +43,8 @@ def userbot(
     restamp: bool = False,
     max_body: int = 30_000_000,
     max_tools: int = 128,
+    max_inputs: float = inf,
+    max_input_tokens: float = inf,
 ) -> Provider:
     """The LLM API: 500 requests and 60,000 tokens a minute, for each workspace and model.
 
@@ -56,6 +59,7 @@ def userbot(
         refusals_count: A 429 spends a request too.
         restamp: A corrected reservation counts from the call's end, not its start.
         max_body, max_tools: Larger requests raise `NeverFits` without being sent.
+        max_inputs, max_input_tokens: The most texts, and tokens, that `embed` puts in a request.
     """
     return Provider(
         "userbot",
@@ -73,6 +77,8 @@ def userbot(
         ),
         retry=Retry(),  # as the vendor advises
         max_body=max_body,
+        max_inputs=max_inputs,
+        max_input_tokens=max_input_tokens,
         refusals_count=refusals_count,
         shrinks=True,
         cost=partial(_check_tools, max_tools),

@@ -1,9 +1,12 @@
 """Userbot's LLM API: tokens reserved on arrival and corrected at the end."""
 
 import asyncio
+import base64
+import hashlib
 import json
 import math
 import random
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Unpack
@@ -28,6 +31,9 @@ class Userbot(Simulator):
     0.3 s plus 80 tokens a second, scaled by `per / 60`. `tokenizer` counts a text's tokens, in
     place of `chars_per_token`.
 
+    A text's embedding is `vector(text)`, of `dimensions` numbers unless the request sets its own.
+    A request gets 400 if it has more than `max_inputs` texts, or one for which `refuses` is true.
+
     Userbot does not publish these, so they are assumed: OpenAI's paths, shapes and streams;
     `chars_per_token` as the input estimate; that refused calls are free; that a corrected
     reservation keeps its start time; 413 over 30,000,000 bytes and 400 over 128 tools.
@@ -45,14 +51,43 @@ class Userbot(Simulator):
         tokenizer: Callable[[str], int] | None = None,
         answer: Callable[[str], int] | None = None,
         generation: Callable[[int], float] | None = None,
+        dimensions: int = 4,
+        max_inputs: int | None = None,
+        refuses: Callable[[str], bool] | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(requests, per, **options)
-        require_positive(tokens=tokens, chars_per_token=chars_per_token)
+        require_positive(tokens=tokens, chars_per_token=chars_per_token, dimensions=dimensions)
+        self._dimensions, self._max_inputs, self._refuses = dimensions, max_inputs, refuses
+        self.embedded: list[list[str]] = []  # the texts of each embeddings request that was served
         self.tokens = tokens
         self._count_tokens = tokenizer or (lambda text: math.ceil(len(text) / chars_per_token))
         self._answer = answer or self._typical_answer
         self._generation = generation or (lambda tokens: (0.3 + tokens / 80) * per / 60)
+
+    def vector(self, text: str, dimensions: int | None = None) -> list[float]:
+        """The embedding that this text gets. It depends on the text alone, and means nothing."""
+        size = dimensions or self._dimensions
+        noise = hashlib.shake_128(text.encode(errors="surrogatepass")).digest(2 * size)
+        return [number / 2**15 for number in struct.unpack(f"<{size}h", noise)]
+
+    def _read_embeddings(self, body: dict[str, Any]) -> tuple[list[str], int, int]:
+        texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
+        if not texts or not all(isinstance(text, str) for text in texts):
+            raise ValueError("input must be a string or a list of strings")
+        if self._max_inputs is not None and len(texts) > self._max_inputs:
+            raise ValueError(f"more than {self._max_inputs} inputs")
+        if self._refuses and any(map(self._refuses, texts)):
+            raise ValueError("an input cannot be embedded")
+        if not isinstance(size := body.get("dimensions", 1), int) or size < 1:
+            raise ValueError("dimensions must be a positive integer")
+        return texts, 0, 1
+
+    def _embedding(self, body: dict[str, Any], index: int, text: str) -> dict[str, Any]:
+        vector: Any = self.vector(text, body.get("dimensions"))
+        if body.get("encoding_format") == "base64":
+            vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        return {"object": "embedding", "index": index, "embedding": vector}
 
     def _typical_answer(self, prompt: str) -> int:
         return math.ceil(100 * random.Random(f"{self._seed} {prompt!a}").lognormvariate(0, 0.7))
@@ -65,7 +100,7 @@ class Userbot(Simulator):
         try:
             if call.model is None:
                 raise ValueError("the body must be a JSON object with a model")
-            texts, ceiling, n = read_chat(body) if call.path == CHAT else read_embeddings(body)
+            texts, ceiling, n = (read_chat if call.path == CHAT else self._read_embeddings)(body)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             return reply(400, {"message": f"Invalid request: {error!r}"})
         prompt = sum(map(self._count_tokens, texts))
@@ -81,9 +116,9 @@ class Userbot(Simulator):
         seconds = self._generation(length)
         usage = {"prompt_tokens": prompt, "total_tokens": prompt + length * n}
         if call.path == EMBEDDINGS:
+            self.embedded.append(texts)
             await asyncio.sleep(seconds)
-            vector = {"object": "embedding", "embedding": [0.5, -0.5, 0.5, -0.5]}
-            data = [{**vector, "index": index} for index in range(len(texts))]
+            data = [self._embedding(body, index, text) for index, text in enumerate(texts)]
             return reply(200, {"object": "list", "model": call.model, "data": data, "usage": usage})
 
         usage["completion_tokens"] = length * n
@@ -145,10 +180,3 @@ def read_chat(body: dict[str, Any]) -> tuple[list[str], int, int]:
     if not all(isinstance(number, int) and number > 0 for number in (ceiling, n)):
         raise ValueError("max_tokens and n must be positive integers")
     return ["".join([*texts, *map(json.dumps, tools)])], ceiling, n
-
-
-def read_embeddings(body: dict[str, Any]) -> tuple[list[str], int, int]:
-    texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
-    if not texts or not all(isinstance(text, str) for text in texts):
-        raise ValueError("input must be a string or a list of strings")
-    return texts, 0, 1

@@ -1,0 +1,134 @@
+"""`fetch` and `embed`, for any client that has a gateway."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from yarl import URL
+
+from .._core.limits import check_number
+from .._http import CallOptions, Origin
+from .cache import Cache, entries_of
+from .gateway import Gateway, Whole
+from .lane import Lane
+from .replies import ReplyCache
+from .vectors import Vector
+
+
+class Reuse:
+    def __init__(self, origin: Origin, gateway: Gateway, cache: Cache | None) -> None:
+        self._origin, self._gateway = origin, gateway
+        self._entries, self._replies = entries_of(cache), ReplyCache.of(cache)
+        self._lanes: dict[Hashable, Lane] = {}  # only those that have work
+
+    async def fetch(
+        self,
+        method: str | None,
+        url: str | URL,
+        options: CallOptions,
+        keywords: dict[str, Any],
+        cache: bool,
+    ) -> Any:
+        _check_cache(cache)
+        body, gateway, reply = keywords.get("json"), self._gateway, None
+        if isinstance(body, dict) and body.get("stream") is True:
+            raise ValueError("fetch reads a whole reply: use post for a stream")
+        has_body = body is not None or keywords.get("data") is not None
+        method = method.upper() if method else "POST" if has_body else "GET"
+        if cache and self._replies and method == "POST":
+            identity, body, keywords, manner = gateway.address(url, options, keywords)
+            ask = partial(gateway.send, method, url, options, keywords)
+            reply = await self._replies.answer(self._origin, identity, body, options, manner, ask)
+        reply = reply or await gateway.send(method, url, options, keywords)
+        return reply.document(self._origin.provider.name)
+
+    async def embed(
+        self,
+        texts: str | Iterable[str],
+        model: str,
+        path: str,
+        body: Mapping[str, Any] | None,
+        options: CallOptions,
+        keywords: dict[str, Any],
+        cache: bool,
+    ) -> Vector | list[Vector]:
+        _check_cache(cache)
+        listed, fields = [texts] if isinstance(texts, str) else _listed(texts), _fields(model, body)
+        if options.tokens is not None:
+            check_number("tokens", options.tokens)
+        self._gateway.check_open()
+        if not listed:
+            return []
+        lane = self._lane(path, model, fields, options, keywords, cache)
+        order = await lane.embed(listed, options.tokens)
+        return order.vector(texts) if isinstance(texts, str) else order.vectors(listed)
+
+    async def close(self) -> None:
+        """Fail the `embed` calls that are under way."""
+        if tasks := [task for lane in list(self._lanes.values()) for task in lane.close()]:
+            await asyncio.wait(tasks)
+
+    def _lane(
+        self,
+        path: str,
+        model: str,
+        fields: str,
+        options: CallOptions,
+        keywords: dict[str, Any],
+        cache: bool,
+    ) -> Lane:
+        gateway = self._gateway
+        whose = options.api_key, options.account, options.tenant
+        how = options.background, options.max_wait, options.in_flight, cache
+        price = options.tokens is None, repr(options.cost)
+        what = path, model, fields, gateway.signature(keywords)
+        name = asyncio.get_running_loop(), whose, how, price, what
+        if lane := self._lanes.get(name):
+            return lane
+        document = {"model": model, **json.loads(fields)}
+        identity, _, keywords, _ = gateway.address(path, options, keywords)
+        cached = None
+        if cache and self._entries and identity:
+            cached = self._entries, identity.with_body("vector", document)
+        if not self._origin.provider.tokens:  # then bodies are not read
+            options = replace(options, model=model)
+
+        async def send(options: CallOptions, body: dict[str, Any]) -> Whole:
+            return await gateway.send("POST", path, options, {**keywords, "json": body})
+
+        on_idle = partial(self._lanes.pop, name, None)
+        lane = self._lanes[name] = Lane(self._origin, send, document, options, cached, on_idle)
+        return lane
+
+
+def _check_cache(cache: bool) -> None:
+    if not isinstance(cache, bool):
+        raise TypeError("on a call, cache must be True or False. Give the Cache to the session")
+
+
+def _listed(texts: Iterable[str]) -> list[str]:
+    if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping):
+        raise TypeError(f"texts must be a str or a list of them, not {type(texts).__name__}")
+    listed = list(texts)
+    for place, text in enumerate(listed):
+        if not isinstance(text, str):
+            raise TypeError(f"texts[{place}] must be a str, not {type(text).__name__}")
+    return listed
+
+
+def _fields(model: str, body: Mapping[str, Any] | None) -> str:
+    """`body` as JSON, which is a copy of it and can be a part of a key."""
+    if not isinstance(model, str) or not model:
+        raise ValueError(f"model must be the model's name: {model!r}")
+    if body is None:
+        return "{}"
+    if not isinstance(body, Mapping):
+        raise TypeError(f"body must be a mapping, such as {{'dimensions': 256}}: {body!r}")
+    if "model" in body or "input" in body:
+        raise ValueError("body may not set model or input, which are arguments of embed")
+    return json.dumps(dict(sorted(body.items())))
