@@ -12,7 +12,8 @@ from pathlib import Path
 
 from .common import PEERS, installed
 
-SECTIONS = ("quota", "real_limiters", "fitting", "estimate", "cpu", "session", "stores")
+SECTIONS = ("quota", "real_limiters", "fitting", "estimate", "cpu", "session", "reuse", "stores")
+OTHERS = ("httpx2", "botocore", "langchain-openai", "batched")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 
@@ -43,10 +44,10 @@ def parse(arguments):
     option("--prompt-chars", 1200, "quota, stores: characters in a prompt")
     option("--seconds", 60, "real_limiters: seconds to run for")
     option("--callers", 50, "quota, real_limiters, stores: concurrent callers")
-    option("--latency", 0.05, "quota, stores: mean seconds each way, for a window of 60 s")
-    option("--seed", 1, "estimate: chooses the prompts, the answers and the delays")
-    option("--rounds", 5, "cpu, session, stores: rounds to take the best of")
-    option("--scale", 1.0, "cpu, session, stores: multiplies the number of calls timed")
+    option("--latency", 0.05, "quota, reuse, stores: mean seconds each way, for a window of 60 s")
+    option("--seed", 1, "estimate, reuse: chooses the prompts, the answers and the delays")
+    option("--rounds", 5, "cpu, session, reuse, stores: rounds to take the best of")
+    option("--scale", 1.0, "cpu, session, reuse, stores: multiplies the number of calls timed")
     parser.add_argument(
         "--processes", type=positive(int), nargs="+", default=[4, 16], help="stores (default: 4 16)"
     )
@@ -67,7 +68,7 @@ def block(name):
 def machine():
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-    packages = ["aiosluice", "aiohttp", *filter(installed, ["httpx2", "botocore", *PEERS])]
+    packages = ["aiosluice", "aiohttp", *filter(installed, [*OTHERS, *PEERS])]
     return (
         f"Measured on {model[1] if model else platform.machine()}, {os.cpu_count()} cores, "
         f"{platform.system()}, {platform.python_implementation()} {platform.python_version()}; "

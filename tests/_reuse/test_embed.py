@@ -7,6 +7,7 @@ import random
 
 import pytest
 from aiohttp import web
+from support import KEY, about, measuring_memory, now, reply, serve, session, start, virtual
 
 from aiosluice import (
     EmbeddingFailed,
@@ -20,7 +21,6 @@ from aiosluice import (
     providers,
 )
 from aiosluice.testing import Userbot
-from support import KEY, about, measuring_memory, now, reply, serve, session, start, virtual
 
 PLENTY = 10**9
 

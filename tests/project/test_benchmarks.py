@@ -16,6 +16,7 @@ TABLES = {
     "estimate": 1,
     "cpu": 5,
     "session": 2,
+    "reuse": 3,
     "stores": 3,
 }
 TINY = "--per 1 --windows 1 --requests 10 --callers 2 --processes 2 --scale 0.002 --rounds 1"
