@@ -187,6 +187,7 @@ def cpu(options, peers):
 
     clients = {
         "aiohttp, `response.json()`, lists of 100": partial(bare, size=100),
+        "aiohttp, `response.json()`, one request a text": partial(bare, size=1),
         "aiosluice, one `embed` a text": partial(ours, limit=PLENTY),
         "aiosluice, one list": partial(ours, how="list", limit=PLENTY),
         **peers,

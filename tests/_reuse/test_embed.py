@@ -7,7 +7,7 @@ import random
 
 import pytest
 from aiohttp import web
-from support import KEY, about, measuring_memory, now, reply, serve, session, start, virtual
+from support import KEY, about, measuring_memory, now, reply, serve, session, start, used, virtual
 
 from aiosluice import (
     EmbeddingFailed,
@@ -136,6 +136,26 @@ async def test_groups_keep_to_the_vendors_caps_and_fly_together(cap):
 
 
 @virtual
+async def test_scarce_requests_carry_as_much_as_the_vendor_allows():
+    provider = providers.openai(requests=3)
+    async with Userbot(3, PLENTY) as server, session(provider, server) as api:
+        await api.embed(texts(5000), model="e", max_wait=10)
+    assert sorted(map(len, server.embedded)) == [904, 2048, 2048]
+
+
+@virtual
+@pytest.mark.parametrize("max_wait", [None, 100])
+async def test_a_limit_that_refills_evenly_is_not_spent_text_by_text(max_wait):
+    limit = Rate(50_000, unit="tokens", burst=5000)
+    provider = Provider("acme", limit, tokens=providers.Tokens())
+    async with Userbot() as server, session(provider, server) as api:
+        began = now()
+        await api.embed(texts(3000), model="e", max_wait=max_wait)
+        assert now() - began < sum(call.tokens for call in server.log) / 50_000 * 60
+    assert len(server.log) < 80
+
+
+@virtual
 async def test_a_cap_that_was_not_declared_is_learned():
     wanted = texts(8000)
     async with Userbot(max_inputs=100) as server, session(providers.userbot(), server) as api:
@@ -189,6 +209,19 @@ async def test_vectors_are_matched_by_index_also_after_a_redirect():
         vectors = await api.embed(["a", "bb", "ccc"], model="e", tenant="acme")
     assert vectors == [[1], [2], [3]]
     assert not any("acme" in f"{seen.headers} {seen.body}" for seen in server.seen)
+
+
+@pytest.mark.parametrize("width", [1, 2000, 4000, 200_000])
+@pytest.mark.parametrize("order", [1, -1])
+async def test_usage_is_settled_from_before_or_after_the_vectors(width, order):
+    usage = {"prompt_tokens": 77, "total_tokens": 77}
+    fields = [("usage", usage), ("data", [{"embedding": [0.5] * width}])]
+    async with (
+        serve(lambda request, n: reply(body=dict(fields[::order]))) as server,
+        session(providers.userbot(), server) as api,
+    ):
+        await api.embed("word " * 100, model="e")
+        assert await used(api) == 77
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,13 @@ from .._core.meter import MeterState
 from .._core.runtime import spawn
 from ..providers import Request
 from ..providers._headers import Headers
+from ..providers._usage import OuterUsageReader, UsageReader
 from .attempt import Attempt
 from .call import Call
 from .options import CallOptions, Group
 from .origin import Origin
 from .pricing import Pricing
-from .room import tokens_to_offer
+from .room import Room, room_to_offer
 from .sender import Sender
 
 R = TypeVar("R")
@@ -32,7 +33,7 @@ CHARACTERS = 6  # few texts have more to a token, so no more than that are price
 
 
 class GroupPricing(Pricing):
-    """Each `amounts` chooses the texts anew. `room` gives the tokens that they may have."""
+    """Each `amounts` chooses the texts anew. `room` tells how many there is room for."""
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class GroupPricing(Pricing):
         request: Request,
         options: CallOptions,
         group: Group,
-        room: Callable[[], float],
+        room: Callable[[], Room],
     ) -> None:
         super().__init__(origin, request, options.model, options.tokens, options.cost)
         self.request, self._options, self._group, self._room = request, options, group, room
@@ -50,10 +51,11 @@ class GroupPricing(Pricing):
         texts, provider = self._group.candidates(), self._origin.provider
         if self._group.is_sealed or len(texts) < 2:
             return self.price(texts) if texts else super().amounts()
-        room = min(self._room(), provider.max_input_tokens)
+        most, room = self._room()
+        room = min(room, provider.max_input_tokens)
         guessed = self.prompt and self._options.tokens is None
         characters = min(provider.max_body, room * CHARACTERS if guessed else inf)
-        count = bisect_right(list(accumulate(map(len, texts))), characters)
+        count = bisect_right(list(accumulate(map(len, texts[:most]))), characters)
         while count > 1:
             chosen = texts[:count]
             if (size := self._size(chosen)) > provider.max_body:
@@ -76,6 +78,10 @@ class GroupPricing(Pricing):
         )
         self._most = most  # which `narrow` may have lowered
         return super().amounts()
+
+    def usage_reader(self) -> UsageReader:
+        assert self._rules
+        return OuterUsageReader(self._rules.usage_fields, self._rules.translate_usage)
 
     def _size(self, texts: Sequence[str]) -> int:
         """With spaces and escapes, which is as long as any usual serialiser makes it."""
@@ -104,14 +110,14 @@ class GroupCall(Call[R]):
         self._quotas = origin.limiter.quotas(self.scope).all
         self._states = [MeterState(quota.id) for quota in self._quotas]  # as last read
 
-    def _room(self) -> float:
+    def _room(self) -> Room:
         limiter, rules, options = self._origin.limiter, self._origin.provider.tokens, self.options
         states = limiter.read_now(self._quotas) or self._states
-        return tokens_to_offer(
+        return room_to_offer(
             list(zip(self._quotas, states, strict=True)),
             rules.reserve(1, 0) if rules else {"tokens": 1},
             self._headroom() if options.background else 0,
-            patient=options.max_wait is None,
+            inf if self.max_wait is None else self.max_wait,
         )
 
     async def _admit(self) -> Attempt:

@@ -1,9 +1,10 @@
-"""How many tokens a group of texts should have, given the state of its meters."""
+"""How large a group of texts should be, given the state of its meters."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import inf
+from typing import NamedTuple
 
 from .._core.meter import MeterState, effective_limit
 from .._core.quota import Quota
@@ -12,35 +13,53 @@ from .._core.quota import Quota
 # higher than we do, might never be accepted.
 LARGEST_SHARE = 0.2  # of a limit
 # A group waits for at least this much, so that each small refund does not become a request.
-SMALLEST_SHARE = 0.002
+# What is left over in a window is lost, while a bucket loses nothing until it is full.
+WINDOW_SHARE, BUCKET_SHARE = 0.002, 0.25
+# Short replies take less time and memory to read, so groups are longer than `USUAL_TEXTS` only if
+# the limit on requests would otherwise let fewer texts through than a process can read.
+USUAL_TEXTS, TEXTS_A_SECOND = 400, 10_000
 
 
-def tokens_to_offer(
+class Room(NamedTuple):
+    texts: int
+    tokens: float
+
+
+def room_to_offer(
     meters: Sequence[tuple[Quota, MeterState]],
     rates: Mapping[str, float],
     headroom: float,
-    *,
-    patient: bool,
-) -> float:
+    max_wait: float,
+) -> Room:
     """The room that there is, or else the least that is worth waiting for.
 
-    It is only a size to offer: the store decides whether that fits.
-
-    Args:
-        rates: What one token of a prompt takes of each unit.
-        patient: The group may wait for more room than its first text needs.
+    It is only a size to offer: the store decides whether that fits. `rates` are what one token of
+    a prompt takes of each unit.
     """
-    # If requests are scarce, each must carry its share of the tokens.
     paces = (_limit(q, state) / q.per for q, state in meters if q.per and q.id.unit == "requests")
-    pace, tokens = min(paces, default=inf), inf
+    pace, tokens = min(filter(None, paces), default=inf), inf
     for quota, state in meters:
         if rate := rates.get(quota.id.unit):
             size = quota.burst or _limit(quota, state)
-            share = max(SMALLEST_SHARE, 1 / (pace * quota.per) if quota.per else 0)
-            most = size * min(1 - headroom, max(LARGEST_SHARE, 2 * share))
-            least = size * share if patient and size < inf else 0
+            least = _worth_waiting_for(quota, _limit(quota, state), pace)
+            most = min(size * (1 - headroom), max(size * LARGEST_SHARE, 2 * least))
+            least = min(least, _sure_to_come(quota, max_wait))
             tokens = min(tokens, min(most, max(least, _room(size, state, headroom))) / rate)
-    return tokens
+    return Room(max(USUAL_TEXTS, int(TEXTS_A_SECOND / pace)), tokens)
+
+
+def _worth_waiting_for(quota: Quota, limit: float, pace: float) -> float:
+    """`pace` is the requests allowed a second. Each must carry its share of the tokens."""
+    if not quota.per or limit == inf:
+        return 0
+    return max(quota.burst * BUCKET_SHARE or limit * WINDOW_SHARE, limit / (pace * quota.per))
+
+
+def _sure_to_come(quota: Quota, max_wait: float) -> float:
+    """The most that a group can hold out for, without putting its `max_wait` at risk."""
+    if quota.burst and quota.per:
+        return quota.limit / quota.per * max_wait / 2
+    return inf if max_wait > 2 * (quota.per or 0) else 0
 
 
 def _limit(quota: Quota, state: MeterState) -> float:

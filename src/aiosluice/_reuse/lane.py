@@ -23,8 +23,8 @@ from .tally import note_saved
 from .vectors import pack, read_vectors, unpack
 
 # These bound the memory that replies take. They are ours, and no vendor's.
-MOST_IN_GROUP = 1024
-MOST_IN_FLIGHT = 8 * MOST_IN_GROUP
+MOST_IN_GROUP = 2048
+MOST_IN_FLIGHT = 4 * MOST_IN_GROUP
 LOOKUP = 500  # texts in one question to the cache
 LEAST_LEARNED = 16  # a refusal of a smaller group is not put down to its size
 

@@ -4,39 +4,47 @@ from __future__ import annotations
 
 import struct
 from base64 import b64decode
-from typing import Any
 
-import orjson
+import msgspec
 
 from .gateway import Whole
 
 Vector = list[float]
 
 
+class _Item(msgspec.Struct, gc=False):
+    embedding: Vector | str  # text is base64 of 32-bit floats
+    index: int = 0  # a server that leaves out default values has none on the first
+
+
+class _Embeddings(msgspec.Struct):
+    data: list[_Item]
+
+
+_decode = msgspec.json.Decoder(_Embeddings).decode
+
+
 def read_vectors(reply: Whole, count: int, name: str) -> list[Vector]:
     """The vectors of `count` texts, in the texts' order. `name` is the provider's."""
     reply.check(name)
     try:
-        data = orjson.loads(reply.body)["data"]
-        # A server that leaves out default values has no `index` on the first.
-        by_index = {item.get("index", 0): _vector(item["embedding"]) for item in data}
-    except (ValueError, TypeError, KeyError, AttributeError, struct.error):
-        raise reply.failure(name, " with a body that is not a list of embeddings") from None
+        data = _decode(reply.body).data
+        by_index = {item.index: _vector(item.embedding) for item in data}
+    except (msgspec.DecodeError, ValueError, RecursionError, struct.error) as error:
+        fault = f" with a body that is not a list of embeddings ({error})"
+        raise reply.failure(name, fault) from None
     if len(data) != count:
         raise reply.failure(name, f" with {len(data):,} vectors for {count:,} texts")
     if by_index.keys() != set(range(count)):
         raise reply.failure(name, " with vectors whose indexes do not match the texts")
-    if len(set(map(len, by_index.values()))) > 1:
-        raise reply.failure(name, " with vectors of different lengths")
+    if len(widths := set(map(len, by_index.values()))) > 1 or 0 in widths:
+        raise reply.failure(name, " with vectors that are empty or of different lengths")
     return [by_index[index] for index in range(count)]
 
 
-def _vector(embedding: Any) -> Vector:
+def _vector(embedding: Vector | str) -> Vector:
     if isinstance(embedding, str):
-        embedding = unpack(b64decode(embedding, validate=True), "f")
-    if not (embedding and isinstance(embedding, list)):
-        raise TypeError
-    sum(embedding)  # the fastest way to find what is not a number
+        return unpack(b64decode(embedding, validate=True), "f")
     return embedding
 
 

@@ -144,5 +144,21 @@ class UsageReader:
         return usage, final and (complete or bool(_LAST_EVENT.search(data[-_SPAN:])))
 
 
+class OuterUsageReader(UsageReader):
+    """For a reply that is one long list, before or after which its usage must be."""
+
+    __slots__ = ()
+
+    def feed(self, chunk: bytes) -> None:
+        if self._size < _SPAN:
+            self._chunks.append(chunk)
+            self._size += len(chunk)
+            if self._size >= _SPAN:
+                data = b"".join(self._chunks)
+                self._chunks = [data[:_SPAN], data[_SPAN:][-_SPAN:]]
+        else:
+            self._chunks[1] = (self._chunks[1] + chunk[-_SPAN:])[-_SPAN:]
+
+
 def _count(value: Any) -> int:
     return value if type(value) is int and 0 <= value < 10**15 else 0
