@@ -7,7 +7,7 @@ import random
 
 import pytest
 from aiohttp import web
-from support import KEY, about, measuring_memory, now, reply, serve, session, start, used, virtual
+from support import KEY, about, counting_our_function_calls, measuring_memory, now, reply, serve, session, start, used, virtual
 
 from aiosluice import (
     EmbeddingFailed,
@@ -334,6 +334,15 @@ async def test_max_wait_counts_from_each_callers_own_call():
         assert all(isinstance(error, WaitTooLong) and not error.sent for error in errors)
         await asyncio.sleep(40)
         assert await each(api, "ab", max_wait=30) == list(map(server.vector, "ab"))
+
+
+async def test_shedding_a_crowd_takes_little_work_for_each_caller():
+    async with Userbot() as server, session(providers.userbot(requests=1), server) as api:
+        await api.embed("first", model="e")
+        with counting_our_function_calls() as counted:
+            errors = await each(api, texts(2000), max_wait=30)
+    assert all(isinstance(error, WaitTooLong) for error in errors)
+    assert counted.calls < 60 * 2000
 
 
 @virtual

@@ -31,6 +31,11 @@ EXPECTED = {
         r"Limiter: 35 of 35 answered, 0 refused",
         r"Session: 35 of 35 answered, 0 refused",
     ],
+    "index_documents.py": [
+        r"First run: 3,000 chunks in \d+ requests",
+        r"After an edit: 1 chunk sent, 2,999 from the cache",
+        NO_429,
+    ],
     "job_webhook.py": [r"12 jobs completed, at most [2-5] at once", r"Polls: 0", NO_429],
     "openai_sdk.py": [r"30 answers at 20 a minute, and a stream of [1-9]\d* words", NO_429],
     "render_jobs.py": [r".* 30/30", r"30 jobs rendered, at most [2-5] at once", NO_429],

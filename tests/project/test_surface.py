@@ -27,6 +27,10 @@ async def main() -> None:
     await api.post("/", json={}, max_wait=2, params={"a": 1}, cost={"points": 3})
     await api.submit("/", poll="/{id}", json={}, id_field="ref", active=["queued"])
     providers.samsa(id_field="ref")
+    one: list[float] = await api.embed("a", model="e", tenant="t", cache=False)
+    many: list[list[float]] = await api.embed(["a"], model="e", max_wait=2)
+    await api.embed("a", model="e", dimensions=3)  # wrong
+    await api.fetch("/", jsn={})  # wrong
     await api.post("/", max_wiat=2)  # wrong
     await api.get("/", max_wait="2")  # wrong
     await api.submit("/", poll="/{id}", dedline=1)  # wrong

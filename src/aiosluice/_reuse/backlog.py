@@ -38,8 +38,7 @@ class Backlog:
             rate = tokens / sum(len(text) + 1 for text in order.results)
             self.tokens.update((text, rate * (len(text) + 1)) for text in new)
         if order.deadline < inf:
-            while self._timed and self._timed[0].done.done():
-                self._timed.popleft()
+            self._drop_ended()
             self._timed.append(order)
         return new
 
@@ -71,7 +70,10 @@ class Backlog:
 
     def first_deadline(self) -> float:
         """The soonest of the callers who may have a text in the queue."""
-        return next((order.deadline for order in self._timed if self._queued_of(order)), inf)
+        for order in self._timed:
+            if any(self._is_queued(text, order) for text in reversed(order.results)):
+                return order.deadline
+        return inf
 
     def expire(self, deadline: float, error: Exception) -> None:
         """Fail the queued texts of the callers who cannot wait beyond `deadline`."""
@@ -80,14 +82,18 @@ class Backlog:
         for order in self._timed:
             if order.deadline > deadline:
                 break
-            self.withdraw(order, texts := self._queued_of(order))
+            texts = [text for text in order.results if self._is_queued(text, order)]
+            self.withdraw(order, texts)
             for text in texts:
                 order.give(text, error)
+        self._drop_ended()
+
+    def _drop_ended(self) -> None:
         while self._timed and self._timed[0].done.done():
             self._timed.popleft()
 
-    def _queued_of(self, order: Order) -> list[str]:
-        return [t for t in order.results if t in self.queued and order in self.wanted[t]]
+    def _is_queued(self, text: str, order: Order) -> bool:
+        return text in self.queued and order in self.wanted[text]
 
     def _forget(self, text: str) -> Iterable[Order]:
         self.queued.pop(text, None)

@@ -26,6 +26,7 @@ from .vectors import pack, read_vectors, unpack
 MOST_IN_GROUP = 2048
 MOST_IN_FLIGHT = 4 * MOST_IN_GROUP
 LOOKUP = 500  # texts in one question to the cache
+TOGETHER = 0.01  # callers whose deadlines are within this share of `max_wait` are shed as one
 LEAST_LEARNED = 16  # a refusal of a smaller group is not put down to its size
 
 Send = Callable[[CallOptions, dict[str, Any]], Awaitable[Whole]]
@@ -145,7 +146,8 @@ class Lane:
             if error and group.is_sealed:
                 await self._recover(group, error, deadline)
             elif isinstance(error, WaitTooLong):
-                backlog.expire(deadline, error)
+                slack = TOGETHER * (self._options.max_wait or 0)
+                backlog.expire(max(deadline + slack, clock()), error)
             elif isinstance(error, NeverFits):
                 with suppress(Unwanted):
                     group.seal(group.priced)
