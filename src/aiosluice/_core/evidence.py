@@ -142,7 +142,7 @@ def window_of(block: Block, fill: Fill, recovered: float) -> float | None:
     held, free = block.until - fill.began, recovered - fill.began
     if fill.requests < LEAST_BURST:
         return None
-    for window in TESTED_WINDOWS:
+    for window in ROUND_WINDOWS if block.asked else TESTED_WINDOWS:
         if recovered - block.began < window / 5:
             break
         if block.asked:  # a fixed window may have begun a second before the fill, as we waited

@@ -36,6 +36,13 @@ class Progress(NamedTuple):
     requests: float = 0
     tokens: float = 0
 
+    def rate(self, earlier: Progress, unit: str) -> float:
+        """What was spent each second since then."""
+        spent = (
+            self.tokens - earlier.tokens if unit == "tokens" else self.requests - earlier.requests
+        )
+        return spent / max(self.at - earlier.at, 1e-3)
+
 
 @dataclass(frozen=True)
 class Lesson:
@@ -49,7 +56,7 @@ class Lesson:
     depth: float = 1  # the calls that the server takes at once, and so before it notices a pace
     confirmed: bool = False  # a refusal has come where it was expected
     strikes: int = 0  # refusals in a row that came sooner than expected
-    struck_pace: float = 0  # the pace at the third of those
+    struck: Progress = Progress()  # at the first of those  # noqa: RUF009
     since: Progress = Progress()  # noqa: RUF009
 
     @property
@@ -58,8 +65,8 @@ class Lesson:
 
     @property
     def is_noise(self) -> bool:
-        """Slowing down has not made the refusals any rarer, so they come at any pace."""
-        return self.strikes >= 10 and self.pace < self.struck_pace / 3
+        """Refusals go on at half of what the server has just let through, so they come at any pace."""
+        return self.strikes >= 8 and self.pace < self.since.rate(self.struck, self.unit) / 2
 
 
 # A first lesson.
@@ -68,7 +75,7 @@ class Lesson:
 def in_flight_lesson(block: Block) -> Lesson:
     return Lesson(
         in_flight=block.in_flight,
-        patience=max(LEAST_PATIENCE, 2 * block.in_flight),
+        patience=block.in_flight,
         depth=block.in_flight,
     )
 
@@ -76,7 +83,7 @@ def in_flight_lesson(block: Block) -> Lesson:
 def window_lesson(fill: Fill, window: float) -> Lesson:
     """Either unit may be the one that the server counts. The other will grow out of the way."""
     allowed = {"requests": fill.requests} | ({"tokens": fill.tokens} if fill.tokens else {})
-    return Lesson(allowed, window)
+    return Lesson(allowed, window, patience=max(LEAST_PATIENCE, fill.requests))
 
 
 def pace_lesson(block: Block, fill: Fill, recovered: float) -> Lesson:
@@ -110,7 +117,7 @@ def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -
     if not lesson.confirmed and most_accepted >= 1.5 * lesson.in_flight + 0.5:
         return None
     if refused_at >= lesson.in_flight:
-        return _tested(replace(lesson, in_flight=refused_at), True, 2 * refused_at)
+        return _tested(replace(lesson, in_flight=refused_at), True, 2 * refused_at, 20 * refused_at)
     alone = lesson.pace == inf and not lesson.allowed
     if alone and refused_at >= NEAR * max(lesson.in_flight, lesson.depth):
         return _tested(replace(lesson, in_flight=refused_at), False, 2 * refused_at)
@@ -124,11 +131,13 @@ def revised_window(
     allowed = lesson.allowed
     if any(levels[unit] + refused[unit] > allowed[unit] for unit in allowed):  # we were testing it
         raised = {unit: max(allowed[unit], levels[unit]) for unit in allowed}
-        return _tested(replace(lesson, allowed=raised), True, 0)
+        return _tested(replace(lesson, allowed=raised), True, allowed["requests"])
     unit = max(allowed, key=lambda unit: (unit == "tokens", levels[unit] / allowed[unit]))
     if levels[unit] < NEAR * allowed[unit] or lesson.strikes >= 3:
         return None
-    return _tested(replace(lesson, allowed={**allowed, unit: levels[unit]}), False, 0)
+    return _tested(
+        replace(lesson, allowed={**allowed, unit: levels[unit]}), False, allowed["requests"]
+    )
 
 
 def revised_pace(lesson: Lesson, now: Progress, recent: float, blocked: float) -> Lesson:
@@ -137,28 +146,33 @@ def revised_pace(lesson: Lesson, now: Progress, recent: float, blocked: float) -
     amount = max(1, now.tokens - lesson.since.tokens) if lesson.unit == "tokens" else calls
     size, early = amount / calls, calls < 0.6 * lesson.patience
     refused = max(lesson.pace, min(recent * size, lesson.pace * _growth(lesson, calls)))
-    if lesson.depth > 2 and not early:  # a deep bucket hides for long that a pace is too fast
-        average = amount / max(now.at - lesson.since.at, 1e-3)
+    if (
+        lesson.depth > 2 and lesson.confirmed
+    ):  # a deep bucket hides for long that a pace is too fast
+        average = now.rate(lesson.since, lesson.unit)
         refused = sqrt(refused * min(refused, max(average, lesson.pace)))
     last = max(1, lesson.depth / 2 ** (lesson.strikes if early else 0))  # calls that went too fast
     pace = last * size / (last * size / refused + blocked)
-    pace = max(STEEPEST * refused, pace * min(UNDER, 1 - 0.5 / (calls + last)))
+    pace *= min(UNDER, 1 - 0.5 / (calls + last))
+    if early and lesson.strikes >= 2:  # the server has been full all this time
+        pace = min(pace, 1.5 * now.rate(lesson.struck, lesson.unit))
+    pace = max(STEEPEST * refused, pace)
 
     depth = max(lesson.depth, blocked * pace / size)
     revised = _tested(
-        replace(lesson, pace=pace, depth=depth),
+        replace(lesson, pace=pace, depth=depth, since=now),
         expected=not early and calls <= 2 * lesson.patience,
         least=depth / 2,
         most=max(3 * depth, max(10, 30 * blocked) * pace / size),
     )
     if not early:
         return replace(revised, strikes=0)
-    return replace(revised, struck_pace=pace) if revised.strikes == 3 else revised
+    return revised if lesson.strikes else replace(revised, struck=now)
 
 
 def _tested(lesson: Lesson, expected: bool, least: float, most: float = 0) -> Lesson:
     patience = lesson.patience * 3 if expected else lesson.patience / 2
-    patience = max(LEAST_PATIENCE, least, min(patience, max(MOST_PATIENCE, most, 10 * least)))
+    patience = max(LEAST_PATIENCE, least, min(patience, max(MOST_PATIENCE, most, 3 * least)))
     strikes, confirmed = 0 if expected else lesson.strikes + 1, lesson.confirmed or expected
     return replace(lesson, patience=patience, strikes=strikes, confirmed=confirmed)
 

@@ -14,7 +14,6 @@ from .failure import Failure
 from .origin import Origin
 from .retry import SINGLED_OUT, Decision, Tries, decide
 
-FLOOD = 3  # refusals in one block; the rest show that the server limits bursts, not the window
 _TEACHING = (403, 429, 503)
 
 
@@ -80,9 +79,8 @@ class Retrier:
     def is_free(self, grant: Grant) -> bool:
         """Whether the last refusal is left out of the count, where the provider does not say."""
         origin = self._origin
-        if not self._teaches or origin.provider.refusals_count or not self._had_success(grant):
-            return False
-        return origin.limiter.learner(grant).refusals > FLOOD
+        unknown = self._teaches and origin.provider.refusals_count is None
+        return unknown and origin.limiter.learner(grant).is_flood(grant)
 
     async def teach(self, grant: Grant) -> None:
         """The last step for a failure, after its grant has been settled."""

@@ -56,6 +56,7 @@ class Learner:
         self._blocked = 0.0  # for how long it lasted
         self._latency = 0.0  # of recent accepted calls
         self._interval = 0.0  # between two calls at the limit; 0 if unknown
+        self._depth = 1.0
         self._total = 0.0  # the calls of all processes, as last read
         self._most_in_flight = 0.0  # accepted together, since the last block
         self._refused: deque[float] = deque([-inf], maxlen=64)  # when the last refusals came
@@ -91,6 +92,8 @@ class Learner:
     def note_refusal(self, grant: Grant, asked: float | None, overloaded: bool) -> None:
         """`refused` follows, once the pause is in force and the grant has been settled."""
         self._replies.append(True)
+        if sum(self._replies) == RECENT:
+            self._noisy_until = -inf
         sent, block = grant.sent_at, self._block
         passed = grant.seen.requests - sum(at > sent for at in self._refused)
         self._refused.append(clock())
@@ -111,14 +114,14 @@ class Learner:
 
     # What the retry decision asks.
 
-    @property
-    def refusals(self) -> int:
-        """How many the present block has."""
-        return self._block.refusals if self._block else 0
+    def is_flood(self, grant: Grant) -> bool:
+        """Whether this is one more of many refusals in a block, and no lone call's retry."""
+        block = self._block
+        return bool(block and block.refusals > DENSE and (self._latency or block.pauses == 1))
 
     def is_throttling(self, grant: Grant, accepted_at: float) -> bool:
         """Whether a 503 comes of our own pace. `accepted_at` is the server's last success."""
-        if self._trust_windows or self._is_noisy(self._block):
+        if self._trust_windows or self._is_noisy:
             return False
         likely = grant.seen.has_lesson or self._is_dense
         return likely and clock() - accepted_at < self._longest_throttle(self._block)
@@ -129,7 +132,7 @@ class Learner:
         if block is None:
             return SHORTEST_WAIT
         fill = self._accepted.fill(clock(), self._total, self._latency)
-        first_wait = self._interval
+        first_wait = self._interval * min(max(1, self._depth / 25), 4)  # it may count refusals
         if not first_wait and fill:  # a bucket makes up for a wait that is short beside its burst
             first_wait = min(fill.requests / 100, 0.3)
         return next_probe(block, fill, max(first_wait, SHORTEST_WAIT), clock())
@@ -150,10 +153,11 @@ class Learner:
             if not block.overloaded and (share := _share(block, meters, grant)):
                 meters.teach(share, meters.progress)
             return
-        if lesson.is_empty:
+        if lesson.pace == inf and not lesson.allowed:
             block.declared = _declared_pace(block, meters, grant)
         paced = block.declared or lesson
         self._interval = grant.reserved_of(paced.unit) / paced.pace
+        self._depth = paced.depth
         if block.is_paced and block.in_flight < lesson.in_flight:
             return self._slow_down(block, lesson, meters)
         if block.explained is False:  # the later refusals of a burst show the counts more truly
@@ -173,7 +177,9 @@ class Learner:
         if block.progress.at < lesson.since.at or meters.lesson.since.at > block.read_at:
             return  # another process has slowed down since the call was sent
         recent = self._accepted.pace(max(3, lesson.depth), block.began, block.passed)
-        revised = rules.revised_pace(lesson, block.progress, recent, block.seconds)
+        revised = rules.revised_pace(
+            lesson, block.progress, recent, max(block.seconds, block.asked / 3)
+        )
         if revised.is_noise:
             revised, self._noisy_until = Lesson(), clock() + NOISY_FOR
         block.read_at = meters.progress.at
@@ -204,7 +210,7 @@ class Learner:
         return block.overloaded and recovered - block.began > self._longest_throttle(block)
 
     def _teaches(self, block: Block, lesson: Lesson) -> bool:
-        if self._is_noisy(block):
+        if self._is_noisy:
             return False
         repeated = not block.overloaded and block.began - self._recovered < RELATED
         waited = not block.overloaded and block.asked > 0 and not self._interval
@@ -215,12 +221,14 @@ class Learner:
     def _draw(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
         old, now, recovered = meters.lesson, meters.progress_when_sent(), grant.sent_at
         fill = self._accepted.fill(recovered, now.requests, self._latency)
-        if fill and (window := window_of(block, fill, recovered)):
+        window = fill and window_of(block, fill, recovered)
+        crowded = old.pace == old.in_flight == inf and self._is_concurrency(block, grant)
+        if fill and window and not (crowded and window < 8 * self._latency):
             lesson = rules.window_lesson(fill, window)
+        elif crowded:
+            lesson = rules.in_flight_lesson(block)
         elif old.pace < inf:
             return
-        elif old.in_flight == inf and self._is_concurrency(block, grant):
-            lesson = rules.in_flight_lesson(block)
         elif block.declared:
             lesson = block.declared
         elif fill:
@@ -243,8 +251,9 @@ class Learner:
     def _is_dense(self) -> bool:
         return sum(self._replies) >= DENSE
 
-    def _is_noisy(self, block: Block | None) -> bool:
-        return clock() < self._noisy_until and (block is None or block.pauses <= 2 * DENSE)
+    @property
+    def _is_noisy(self) -> bool:
+        return clock() < self._noisy_until
 
     def _longest_throttle(self, block: Block | None) -> float:
         """A block that returns as soon as calls resume may last as long as the last one did."""

@@ -126,5 +126,5 @@ def _parse(text: str) -> Lesson:
     if not text:
         return Lesson()
     fields = from_stored(json.loads(text), LESSON_FIELDS)
-    fields["since"] = Progress(*fields["since"])
+    fields["since"], fields["struck"] = Progress(*fields["since"]), Progress(*fields["struck"])
     return Lesson(**fields)

@@ -100,8 +100,8 @@ LESSON_FIELDS = {
     "depth": "depth",
     "confirmed": "confirmed",
     "strikes": "strikes",
-    "struck_pace": "struck_pace",
-    "since": "since",  # a list: time, requests, tokens
+    "struck": "struck",
+    "since": "since",  # this and the last are lists: time, requests, tokens
 }
 
 
