@@ -41,8 +41,9 @@ class Fill(NamedTuple):
 
 @dataclass
 class Block:
-    """A time in which the server refused. It ends with the first later call that is accepted.
+    """A time in which the server refused. It ends when a later call is accepted.
 
+    That call must take the total of tokens higher, or it only used what another gave back.
     Times are those at which calls were sent.
     """
 
@@ -53,6 +54,7 @@ class Block:
     refusals: int = 0
     asked: float = 0  # the wait that the server last asked for
     in_flight: float = inf  # the fewest calls that were left in flight after a refusal
+    tokens: float = inf  # the lowest total at which a call was refused, its own tokens included
     overloaded: bool = True  # every refusal was a 503, so this may be an outage
 
     @property
@@ -87,7 +89,7 @@ class AcceptedCalls:
             first.tokens += second.tokens
         self._samples[: len(older)] = older[::2]
 
-    def fill(self, end: float, total: float, latency: float) -> Fill | None:
+    def fill(self, block: Block, end: float, total: float, latency: float) -> Fill | None:
         """The calls since the last gap that is long beside the time from that gap to `end`.
 
         `total` is how many calls all processes have sent, without the refused ones.
@@ -98,7 +100,8 @@ class AcceptedCalls:
         first = len(samples) - 1
         while first:
             gap, since = samples[first].at - samples[first - 1].at, end - samples[first].at
-            if gap > max(since / 4, 2 * latency, SHORTEST_WAIT):
+            rested = gap > max(since / 4, 2 * latency, SHORTEST_WAIT)
+            if rested and samples[first].sent <= block.began:
                 break
             first -= 1
         ours = samples[first:]
@@ -106,6 +109,11 @@ class AcceptedCalls:
         everyones = max(requests, total - min(sample.earlier for sample in ours))
         tokens = sum(sample.tokens for sample in ours) * everyones / requests
         return Fill(ours[0].at, everyones, tokens, ours)
+
+    def size(self) -> float:
+        """The mean tokens of the last calls; 0 if none has been told."""
+        sizes = [s.tokens / s.requests for s in self._samples[-64:] if s.tokens]
+        return sum(sizes) / len(sizes) if sizes else 0
 
     def pace(self, calls: float, end: float, total: float) -> float:
         """Calls a second, over at least so many before the one that was sent at `end`."""

@@ -23,6 +23,8 @@ from .evidence import LEAST_BURST, Block, Fill
 UNDER = 0.97  # of a pace that was refused
 GROWTH = 0.03  # a pace gains this share after `patience` calls, and eight times it after twice that
 LEAST_PATIENCE, MOST_PATIENCE = 8, 150  # calls; both are higher for a fast or a long limit
+FEW = 4  # refusals
+CALM = 30  # calls without a refusal
 OUTGROWN = 16  # a pace that has grown this many times without a refusal is dropped
 NEAR = 0.75  # of a count: a refusal below this has some other cause
 SLIGHT = 0.1  # of a declared limit: a use this low is not what drew a refusal
@@ -57,6 +59,7 @@ class Lesson:
     confirmed: bool = False  # a refusal has come where it was expected
     strikes: int = 0  # refusals in a row that came sooner than expected
     struck: Progress = Progress()  # at the first of those  # noqa: RUF009
+    sustained: float = 0  # what the server let through each second, during the first few of those
     since: Progress = Progress()  # noqa: RUF009
 
     @property
@@ -65,8 +68,8 @@ class Lesson:
 
     @property
     def is_noise(self) -> bool:
-        """Refusals go on at half of what the server has just let through, so they come at any pace."""
-        return self.strikes >= 8 and self.pace < self.since.rate(self.struck, self.unit) / 2
+        """Refusals go on well below a pace that the server has just kept up, so pace is no cause."""
+        return self.strikes >= 2 * FEW and self.pace < 0.7 * self.sustained
 
 
 # A first lesson.
@@ -92,8 +95,7 @@ def pace_lesson(block: Block, fill: Fill, recovered: float) -> Lesson:
     boost = 1 + block.refusals / (block.refusals + fill.requests)
     by_tokens = fill.tokens and fill.requests >= LEAST_BURST
     unit, amount = ("tokens", fill.tokens) if by_tokens else ("requests", fill.requests)
-    # An outage may be behind a slow pace, so that is tested after fewer calls.
-    patience = max(1, min(max(LEAST_PATIENCE, fill.requests), 10 * fill.requests / seconds))
+    patience = min(max(LEAST_PATIENCE, fill.requests), _soon(fill.requests / seconds))
     return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, depth=fill.requests)
 
 
@@ -140,11 +142,18 @@ def revised_window(
     )
 
 
-def revised_pace(lesson: Lesson, now: Progress, recent: float, blocked: float) -> Lesson:
-    """The last calls went at `recent` a second, and the server has refused for `blocked` seconds."""
+def revised_pace(
+    lesson: Lesson, now: Progress, recent: float, size: float, blocked: float
+) -> Lesson:
+    """The pace after a refusal.
+
+    Args:
+        recent: The calls a second just before it.
+        size: Of a usual call, in the lesson's unit.
+        blocked: For how long the server has refused.
+    """
     calls = max(1, now.requests - lesson.since.requests)
-    amount = max(1, now.tokens - lesson.since.tokens) if lesson.unit == "tokens" else calls
-    size, early = amount / calls, calls < 0.6 * lesson.patience
+    early = calls < 0.6 * lesson.patience
     refused = max(lesson.pace, min(recent * size, lesson.pace * _growth(lesson, calls)))
     if (
         lesson.depth > 2 and lesson.confirmed
@@ -165,9 +174,17 @@ def revised_pace(lesson: Lesson, now: Progress, recent: float, blocked: float) -
         least=depth / 2,
         most=max(3 * depth, max(10, 30 * blocked) * pace / size),
     )
-    if not early:
-        return replace(revised, strikes=0)
-    return revised if lesson.strikes else replace(revised, struck=now)
+    if pace < NEAR * refused:  # so steep a cut may be far too steep
+        revised = replace(revised, patience=min(revised.patience, _soon(pace / size)))
+    strikes = lesson.strikes + 1 if pace < lesson.pace and (early or calls < CALM) else 0
+    struck = now if strikes == 1 else lesson.struck
+    sustained = now.rate(struck, lesson.unit) if strikes == FEW + 1 else lesson.sustained
+    return replace(revised, strikes=strikes, struck=struck, sustained=sustained)
+
+
+def _soon(calls_a_second: float) -> float:
+    """The patience for a doubtful pace, which may be so slow that a few calls take minutes."""
+    return max(1, 10 * calls_a_second)
 
 
 def _tested(lesson: Lesson, expected: bool, least: float, most: float = 0) -> Lesson:

@@ -36,6 +36,13 @@ class _OpenBlock(Block):
     )  # for its refusals, by unit
     declared: Lesson | None = None  # the even pace of the user's limits, if they had room
 
+    def is_ended_by(self, accepted: Grant) -> bool:
+        """At an even pace, calls arrive in their order. In a burst, any one of them may win."""
+        later = (
+            accepted.sent_at > self.began if self.is_paced else accepted.sent_at >= self.paused_at
+        )
+        return later and _tokens_with(accepted) >= self.tokens
+
     @property
     def is_paced(self) -> bool:
         return self.lesson is not None and self.lesson.pace < inf
@@ -78,7 +85,7 @@ class Learner:
         self.accepted_at = now
         if grant.sent_at > self._refused[-1]:  # so none of those beside it was about to be refused
             self._most_in_flight = max(self._most_in_flight, grant.seen.in_flight + 1)
-        if block and grant.sent_at > (block.began if block.is_paced else block.paused_at - 1e-9):
+        if block and block.is_ended_by(grant):
             self._block, self._concluded = None, now
             with suppress(StoreUnavailable):
                 self._conclude(block, await Meters.read(grant), grant)
@@ -96,12 +103,15 @@ class Learner:
             self._noisy_until = -inf
         sent, block = grant.sent_at, self._block
         passed = grant.seen.requests - sum(at > sent for at in self._refused)
+        tokens = _tokens_with(grant) - (grant.seen.requests - passed) * grant.reserved_of("tokens")
         self._refused.append(clock())
         # At an even pace, a call that got through shows that the block has ended.
         ended = block and block.is_paced and sent >= block.paused_at and passed > block.passed
+        ended = ended and block and grant.seen.tokens >= block.tokens
         if ended or (block is None and sent >= self._concluded):  # and so under the present figures
             self._block = _OpenBlock(sent, sent, passed=passed)
         if self._block:
+            self._block.tokens = min(self._block.tokens, tokens)
             self._block.add(sent, clock(), asked or 0, overloaded)
 
     async def refused(self, grant: Grant) -> None:
@@ -131,7 +141,7 @@ class Learner:
         block = self._block
         if block is None:
             return SHORTEST_WAIT
-        fill = self._accepted.fill(clock(), self._total, self._latency)
+        fill = self._accepted.fill(block, clock(), self._total, self._latency)
         first_wait = self._interval * min(max(1, self._depth / 25), 4)  # it may count refusals
         if not first_wait and fill:  # a bucket makes up for a wait that is short beside its burst
             first_wait = min(fill.requests / 100, 0.3)
@@ -159,7 +169,7 @@ class Learner:
         self._interval = grant.reserved_of(paced.unit) / paced.pace
         self._depth = paced.depth
         if block.is_paced and block.in_flight < lesson.in_flight:
-            return self._slow_down(block, lesson, meters)
+            return self._slow_down(block, lesson, meters, grant)
         if block.explained is False:  # the later refusals of a burst show the counts more truly
             return
         revised = rules.revised_in_flight(lesson, block.in_flight, self._most_in_flight)
@@ -173,12 +183,17 @@ class Learner:
             meters.double()
         block.explained = revised is not None
 
-    def _slow_down(self, block: _OpenBlock, lesson: Lesson, meters: Meters) -> None:
+    def _slow_down(self, block: _OpenBlock, lesson: Lesson, meters: Meters, grant: Grant) -> None:
         if block.progress.at < lesson.since.at or meters.lesson.since.at > block.read_at:
             return  # another process has slowed down since the call was sent
         recent = self._accepted.pace(max(3, lesson.depth), block.began, block.passed)
+        size = (
+            self._accepted.size() or grant.reserved_of("tokens") or 1
+            if lesson.unit == "tokens"
+            else 1
+        )
         revised = rules.revised_pace(
-            lesson, block.progress, recent, max(block.seconds, block.asked / 3)
+            lesson, block.progress, recent, size, max(block.seconds, block.asked / 3)
         )
         if revised.is_noise:
             revised, self._noisy_until = Lesson(), clock() + NOISY_FOR
@@ -220,7 +235,7 @@ class Learner:
 
     def _draw(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
         old, now, recovered = meters.lesson, meters.progress_when_sent(), grant.sent_at
-        fill = self._accepted.fill(recovered, now.requests, self._latency)
+        fill = self._accepted.fill(block, recovered, now.requests, self._latency)
         window = fill and window_of(block, fill, recovered)
         crowded = old.pace == old.in_flight == inf and self._is_concurrency(block, grant)
         if fill and window and not (crowded and window < 8 * self._latency):
@@ -267,6 +282,11 @@ class Learner:
             meters = await Meters.read(grant)
             if not (meters.lesson.is_empty or self._block):
                 meters.grow(self._most_in_flight)
+
+
+def _tokens_with(grant: Grant) -> float:
+    """The tokens of all calls up to this one. 0 if the server had shown nothing before it."""
+    return grant.seen.tokens + grant.reserved_of("tokens") if grant.is_marked else 0
 
 
 def _declared_pace(block: _OpenBlock, meters: Meters, grant: Grant) -> Lesson | None:

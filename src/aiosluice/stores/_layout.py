@@ -100,6 +100,7 @@ LESSON_FIELDS = {
     "depth": "depth",
     "confirmed": "confirmed",
     "strikes": "strikes",
+    "sustained": "sustained",
     "struck": "struck",
     "since": "since",  # this and the last are lists: time, requests, tokens
 }
