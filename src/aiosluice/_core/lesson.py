@@ -18,7 +18,8 @@ from dataclasses import dataclass, field, replace
 from math import inf, sqrt
 from typing import NamedTuple
 
-from .evidence import LEAST_BURST, Block, Fill
+from .block import LEAST_BURST, Block
+from .traffic import Fill
 
 UNDER = 0.97  # of a pace that was refused
 GROWTH = 0.03  # a pace gains this share after `patience` calls, and eight times it after twice that
@@ -68,7 +69,7 @@ class Lesson:
 
     @property
     def is_noise(self) -> bool:
-        """Refusals go on well below a pace that the server has just kept up, so pace is no cause."""
+        """Refusals go on well below a pace that was just kept up, so they come at any pace."""
         return self.strikes >= 2 * FEW and self.pace < 0.7 * self.sustained
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from itertools import islice
 
-from .._core.evidence import ROUND_WINDOWS
+from .._core.block import ROUND_WINDOWS
 from .._core.feedback import Reading
 
 ROUNDING = 2.0  # the reset is rounded up, and the `Date` that it is read against is rounded down

@@ -80,7 +80,7 @@ class Retrier:
         """Whether the last refusal is left out of the count, where the provider does not say."""
         origin = self._origin
         unknown = self._teaches and origin.provider.refusals_count is None
-        return unknown and origin.limiter.learner(grant).is_flood(grant)
+        return unknown and origin.limiter.learner(grant).is_flood()
 
     async def teach(self, grant: Grant) -> None:
         """The last step for a failure, after its grant has been settled."""
@@ -97,7 +97,7 @@ class Retrier:
 
     def _count(self, grant: Grant, failure: Failure, now: float) -> None:
         origin, throttled = self._origin, failure.verdict == "throttled"
-        others_passed = origin.limiter.learner(grant).accepted_at > self._last_failed
+        others_passed = origin.limiter.learner(grant).traffic.accepted_since(self._last_failed) > 0
         self._last_failed = now
         if throttled:
             self._first_refused = min(self._first_refused, now)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._core.evidence import Sample
 from .._core.feedback import Answered, Feedback, Pause, Reading, Remaining, Spent, Update
 from .._core.quota import MeterId, Quota, Quotas, Reservation, Seen
 from .._core.runtime import clock
+from .._core.traffic import Sample
 from ..stores._base import Counts
 from .local import LocalLimit
 from .scheduler import Scheduler
 
 UNKNOWN_RESET = 60.0  # assumed if a server says what remains, and nobody says until when
-SHORTEST_WAY, LONGEST_WAY = 0.01, 1.0  # seconds that a request may be assumed to take to arrive
+SHORTEST_WAY, LONGEST_WAY = 0.01, 0.5  # seconds that a request may be assumed to take to arrive
 
 
 class Grant:

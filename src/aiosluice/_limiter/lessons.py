@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import inf
 
 from .._core import lesson as rules
-from .._core.evidence import Fill
 from .._core.feedback import Counted, Pause, Restrict, Resume
 from .._core.lesson import Lesson, Progress
 from .._core.meter import MeterState, effective_limit
 from .._core.quota import Quota
 from .._core.runtime import clock
+from .._core.traffic import Fill
 from ..stores._layout import LESSON_FIELDS, from_stored, to_stored
 from .grant import Grant
 
@@ -37,20 +38,48 @@ class Meters:
         wanted = [*quotas.windows, *filter(None, [quotas.server, quotas.server_tokens])]
         return cls(grant, dict(zip(wanted, await grant.counts.read(wanted), strict=True)))
 
-    def progress_when_sent(self, doomed: float = 0) -> Progress:
-        """`doomed` calls were in flight then, and have been refused since."""
-        grant, waited = self._grant, clock() - self._grant.sent_at
-        tokens = grant.seen.tokens - doomed * grant.reserved_of("tokens")
-        return Progress(self.progress.at - waited, grant.seen.requests - doomed, tokens)
+    def progress_when_sent(self, requests: float | None = None) -> Progress:
+        """`requests` takes the place of a total that includes calls which were then refused."""
+        grant, seen = self._grant, self._grant.seen
+        refused = 0 if requests is None else seen.requests - requests
+        at = self.progress.at - (clock() - grant.sent_at)
+        return Progress(
+            at, seen.requests - refused, seen.tokens - refused * grant.reserved_of("tokens")
+        )
 
     def levels(self, lesson: Lesson) -> dict[str, float]:
         """What a lesson's window holds now."""
         return {unit: self._states[self._holder(lesson, unit)].used for unit in lesson.allowed}
 
-    def declared(self) -> list[tuple[Quota, MeterState, float]]:
-        """Each window of the user's whose limit is known, with that limit."""
-        found = [(q, self._states[q], self._limit(q)) for q in self._grant.quotas.windows]
-        return [window for window in found if window[2] < inf]
+    def declared_pace(self, refused: Mapping[str, float]) -> Lesson | None:
+        """The fullest of the user's windows, spread evenly. None if the server took none of it."""
+        lessons = [
+            (used / limit, rules.declared_lesson(unit, limit / per, used / size))
+            for unit, per, limit, used, _ in self._declared(refused)
+            if used > 0
+            and unit in ("requests", "tokens")
+            and (size := self._grant.reserved_of(unit))
+        ]
+        return max(lessons, key=lambda pair: pair[0])[1] if lessons else None
+
+    def share(self, refused: Mapping[str, float]) -> Lesson | None:
+        """Holding back the fullest of the user's windows holds back the others in step."""
+        lessons = []
+        for unit, per, limit, used, allowed in self._declared(refused):
+            if used >= rules.SLIGHT * limit:
+                level = used + self._grant.reserved_of(unit) / 2
+                lessons.append((level / limit, rules.share_lesson(unit, per, level, allowed)))
+        return max(lessons, key=lambda pair: pair[0])[1] if lessons else None
+
+    def _declared(
+        self, refused: Mapping[str, float]
+    ) -> Iterator[tuple[str, float, float, float, float]]:
+        """Each window's unit, period, limit, use without the refused calls, and our share of it."""
+        for quota in self._grant.quotas.windows:
+            unit, state, limit = quota.id.unit, self._states[quota], self._limit(quota)
+            if quota.per and limit < inf:
+                used = state.used - refused.get(unit, 0)
+                yield unit, quota.per, limit, used, min(limit, state.learned.allowed)
 
     def teach(self, lesson: Lesson, since: Progress) -> None:
         """Put a lesson in force, in place of the last."""

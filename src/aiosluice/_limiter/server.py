@@ -27,7 +27,6 @@ from .scheduler import Scheduler
 from .units import Units
 from .waiter import LONGEST_PAUSE, Outcome, Price, QueueLimit, TurnedAway, Waiter
 
-
 CROWD = 10  # waiting calls
 QUICK = 0.01  # of a window: a round trip that doubling can afford
 
@@ -133,7 +132,7 @@ class ServerLimiter(BaseLimiter):
         return self._learners.get(grant.server_id) if self._learners else None
 
     def _reopen_gently(self, grant: Grant) -> None:
-        """Let the first crowd that waits for a window go by doubling, if that costs next to nothing.
+        """Let the first crowd that waits for a window go by doubling, if replies are quick.
 
         A server that counts its refusals may not have room for a whole window at once.
         """
