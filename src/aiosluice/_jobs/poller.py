@@ -31,7 +31,9 @@ class Siblings(Protocol):
     handler: Handler
     history: JobHistory
     retry: Retry
-    has_webhooks: bool
+
+    @property
+    def has_webhooks(self) -> bool: ...
 
     def __len__(self) -> int: ...
 
@@ -57,7 +59,7 @@ class Poller:
         self._began = clock() - max(0, time.time() - note.since)
         self._seen_to_begin = seen_to_begin  # so its duration can teach the schedule
         self.adopted = adopted  # nobody here asked for it: we want only its slot
-        self.slot_is_free = False  # the final document may still be missing
+        self.done_with_slot = False  # the final document may still be missing
         self.polled = asyncio.Event()  # set by the first poll
         self._found = not adopted  # by the last poll
         self._failures = 0  # polls in a row
@@ -72,16 +74,20 @@ class Poller:
             self._finish()
         return understood
 
+    def mark_wanted(self) -> None:
+        """A caller has attached to the job, which may have been adopted until now."""
+        self.adopted = False
+
     def ended_elsewhere(self) -> None:
         """A webhook or another session has freed the slot, so fetch the final document."""
-        self.slot_is_free = True
+        self.done_with_slot = True
         self._poll_now.set()
 
-    def tend(self) -> None:
+    def on_tick(self) -> None:
         """Called each tick, as the polls themselves may be held up in line."""
         if clock() - self._began >= self.rules.deadline:
             self._fail(f"outlived its deadline of {self.rules.deadline:g} s.")
-        elif not self.slot_is_free and self.slots.has_ended(self.job.id):
+        elif not self.done_with_slot and self.slots.has_ended(self.job.id):
             self.ended_elsewhere()
         elif clock() - self._renewed >= min(FOLLOWED_FOR, self.rules.lapse) / 3:
             self._renew()
@@ -97,7 +103,7 @@ class Poller:
 
     def _renew(self) -> None:
         self._renewed = clock()
-        if not self.slot_is_free:
+        if not self.done_with_slot:
             self.slots.mark_followed(self.job.id)
             if self._found:  # otherwise nobody can follow it, and the slot must lapse
                 self.slots.hold(self.job.id, self._note)
@@ -107,8 +113,8 @@ class Poller:
         self._finish()
 
     def _finish(self) -> None:
-        if not self.slot_is_free:
-            self.slot_is_free = True
+        if not self.done_with_slot:
+            self.done_with_slot = True
             self.slots.end(self.job.id, by_webhook=False)
         self.polled.set()
         self._on_done()
@@ -127,7 +133,7 @@ class Poller:
                     await self._poll_now.wait()
                 continue
             self._poll_now.clear()
-            end_was_known = self.slot_is_free
+            end_was_known = self.done_with_slot
             self._found = await self._poll()
             self.polled.set()
             last_poll = clock() - self._began or 1e-3
@@ -138,12 +144,11 @@ class Poller:
     def _next_poll(self, schedule: Schedule, last_poll: float, chance: float) -> float:
         """The job's age at which to poll it next."""
         siblings, budget = self._siblings, self.slots.poll_budget
-        siblings.has_webhooks = siblings.has_webhooks or self.slots.has_webhooks()
         if self._failures:
             return last_poll + siblings.retry.delay(self._failures, chance)
         if not self._seen_to_begin and not last_poll:
             return 0
-        if not self.slot_is_free and (siblings.has_webhooks or self.rules.webhook):
+        if not self.done_with_slot and (siblings.has_webhooks or self.rules.webhook):
             return last_poll + self.rules.safety_poll
         gap = max(max(5, len(siblings)) / budget.rate, min(budget.per, 60) / 600)
         return schedule.next_poll(last_poll, gap, chance)
@@ -164,7 +169,7 @@ class Poller:
             return True
         if isinstance(document, dict) and self.job.document is None and self._failures >= 2:
             # It may be running, so its slot is left to lapse.
-            self.job.document, self.slot_is_free = document, True
+            self.job.document, self.done_with_slot = document, True
             self._fail(f"has no {self.rules.status_field!r} in its document: set status_field.")
             return False
         return self._poll_failed("no job status")

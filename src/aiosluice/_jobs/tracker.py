@@ -32,7 +32,7 @@ class JobTracker:
         self._origin = origin
         self.handler, self.retry = handler, origin.retry
         self.history = origin.store.in_process((JobHistory, origin.limiter.name), JobHistory)
-        self.has_webhooks = False
+        self.has_webhooks = False  # one has been reported, to this session or to another
         self._slots: Recent[Owner, JobSlots] = Recent()
         self._pollers: dict[tuple[Owner, str], Poller] = {}
         self._submissions: dict[asyncio.Task[Job], Submission] = {}
@@ -60,7 +60,7 @@ class JobTracker:
 
     async def _submit(self, submission: Submission, url: str, note: JobNote) -> Job:
         with suppress(StoreUnavailable), anyio.move_on_after(TICK / 2):  # the send will report it
-            await submission.slots.refresh()
+            await self._refresh(submission.slots)
             self._adopt(submission)
         job_id, document = await submission.send(self.handler, url)
         note = note._replace(since=time.time())
@@ -76,7 +76,7 @@ class JobTracker:
 
     def attach(self, job_id: str, poll: str, caller: Caller) -> Job:
         poller = self._follow(job_id, self._note(poll, poll, caller), caller)
-        poller.adopted = False
+        poller.mark_wanted()
         return poller.job
 
     def ended(self, job_id: str, document: Any, owner: Owner) -> None:
@@ -97,6 +97,10 @@ class JobTracker:
         return self._slots.get(owner) or self._slots.add(
             owner, JobSlots(self._origin, self.history, owner)
         )
+
+    async def _refresh(self, slots: JobSlots) -> None:
+        await slots.refresh()
+        self.has_webhooks = self.has_webhooks or slots.has_webhooks()
 
     def _note(self, poll: str, url: str, caller: Caller) -> JobNote:
         """The job's own options are removed from the caller's keywords."""
@@ -156,11 +160,11 @@ class JobTracker:
             waiting = {s.slots: s for s in self._submissions.values() if not s.on_wire}
             for slots in {*waiting, *(poller.slots for poller in self._pollers.values())}:
                 with suppress(StoreUnavailable):
-                    await slots.refresh()
+                    await self._refresh(slots)
                     if slots in waiting:
                         self._adopt(waiting[slots])
             for poller in list(self._pollers.values()):
-                poller.tend()
+                poller.on_tick()
 
     async def close(self) -> None:
         try:
@@ -180,7 +184,7 @@ class JobTracker:
                 task.cancel()
             for poller in pollers:
                 poller.leave_behind()
-            if ids := [p.job.id for p in pollers if not (p.adopted or p.slot_is_free)]:
+            if ids := [p.job.id for p in pollers if not (p.adopted or p.done_with_slot)]:
                 log.warning("Closing with jobs still running, whose slots stay held: %r", ids)
         await asyncio.gather(*tasks, *(poller.task for poller in pollers), return_exceptions=True)
 

@@ -158,7 +158,7 @@ class Scheduler(ABC):
         for waiter in waiters:
             if oversized := waiter.reservation.oversized():  # it need not wait its turn to fail
                 self._deny(waiter, oversized)
-            elif not self._check(waiter):
+            elif not self._shed_if_blocked(waiter):
                 self._unchecked.append(waiter)
 
     def _next_offer(self) -> Waiter | None:
@@ -196,7 +196,7 @@ class Scheduler(ABC):
         if waiter.note_denial(quota):
             self._queues.unblock_meters(waiter.reservation.quotas.windows)
         block = self._queues.block(waiter, denied, now)
-        self._check(waiter)
+        self._shed_if_blocked(waiter)
         if block is None or waiter not in self.waiters:
             return
         until_long = self._shedding.log_if_long(waiter, block, now)
@@ -205,7 +205,7 @@ class Scheduler(ABC):
         if denied.cause == "server" and block.ends > max(now, waiter.lane.paused_until + 0.1):
             waiter.lane.paused_until = block.ends
             for other in self._queues.needing(quota):
-                self._check(other)
+                self._shed_if_blocked(other)
 
     def _lift_at(self, time: float, block: Block) -> None:
         due = self._due
@@ -214,7 +214,7 @@ class Scheduler(ABC):
             heapify(due)
         heappush(due, (time, next_rank(), block))  # the number keeps blocks from being compared
 
-    def _check(self, waiter: Waiter) -> bool:
+    def _shed_if_blocked(self, waiter: Waiter) -> bool:
         """Turn a blocked call away if it may not go on waiting. False if nothing blocks it."""
         if waiter not in self.waiters:
             return True
@@ -223,10 +223,10 @@ class Scheduler(ABC):
             self._finish(waiter, outcome)
         return block is not None
 
-    def _check_new(self) -> None:
-        """Check the waiters that joined unblocked, up to the first that may yet be offered."""
+    def _shed_new(self) -> None:
+        """Shed among those that joined unblocked, up to the first that may yet be offered."""
         unchecked = self._unchecked
-        while unchecked and (unchecked[0].checked or self._check(unchecked[0])):
+        while unchecked and (unchecked[0].allowed_to_wait or self._shed_if_blocked(unchecked[0])):
             unchecked.popleft()
 
     def _time_out(self, waiter: Waiter, overdue: bool) -> None:
@@ -234,7 +234,7 @@ class Scheduler(ABC):
         self._change(self._expire, waiter, overdue)
 
     def _expire(self, waiter: Waiter, overdue: bool) -> None:
-        if self._check(waiter) or waiter.checked or overdue:
+        if self._shed_if_blocked(waiter) or waiter.allowed_to_wait or overdue:
             self._finish(waiter, turned_away(waiter, "max_wait", self._now))
         else:
             waiter.timer = waiter.future.get_loop().call_later(GRACE, self._time_out, waiter, True)

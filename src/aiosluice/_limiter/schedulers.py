@@ -9,7 +9,7 @@ from math import inf
 from .._core.quota import Denied, Reservation
 from .._core.runtime import fork_aware
 from ..stores import MemoryStore, SharedStore, Store
-from ..stores._batcher import Batcher, Decision
+from ..stores._batcher import Batcher, OfferResult
 from .local import give_back_all
 from .scheduler import Scheduler
 from .waiter import Waiter
@@ -31,7 +31,7 @@ class MemoryScheduler(Scheduler):
                 self._deny(waiter, denied)
             else:
                 self._grant(waiter)
-        self._check_new()
+        self._shed_new()
 
 
 class SharedScheduler(Scheduler):
@@ -49,7 +49,7 @@ class SharedScheduler(Scheduler):
         await self._batcher.flush()
 
     def _serve(self) -> None:
-        self._check_new()
+        self._shed_new()
         if self._queues.first():
             self._batcher.wake()
 
@@ -66,7 +66,7 @@ class SharedScheduler(Scheduler):
         self._change(self._collect, offers := list[Reservation](), most)
         return offers
 
-    def decided(self, decisions: Sequence[tuple[Reservation, Decision]]) -> None:
+    def decided(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None:
         self._change(self._hand_out, decisions)
 
     def unavailable(self, error: Callable[[], Exception], since: float, patience: float) -> None:
@@ -79,7 +79,7 @@ class SharedScheduler(Scheduler):
             for sibling in waiter.siblings or (waiter,):
                 self._queues.hide(sibling)
 
-    def _hand_out(self, decisions: Sequence[tuple[Reservation, Decision]]) -> None:
+    def _hand_out(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None:
         for reservation, decision in decisions:
             waiter = self._offered.pop(reservation)
             if decision == "granted":

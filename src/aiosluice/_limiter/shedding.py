@@ -15,7 +15,7 @@ LONG_WAIT = 10.0  # worth a line in the log
 
 class Shedding:
     def __init__(self) -> None:
-        # The checked waiters that have a queue limit, by budget and by whether in the background.
+        # Those allowed to wait under a queue limit, by budget and by whether in the background.
         self._waiting: Counter[tuple[str, bool]] = Counter()
         self._logged_at = -inf
 
@@ -29,15 +29,15 @@ class Shedding:
             hopeless = left <= 0 or block.wait_for(waiter, now)[0] > left
         if hopeless:
             return turned_away(waiter, "max_wait", now)
-        if (limit := waiter.queue_limit) and not waiter.checked:
+        if (limit := waiter.queue_limit) and not waiter.allowed_to_wait:
             if self._waiting[limit.budget, waiter.lane.background] >= limit.most:
                 return turned_away(waiter, "max_queue", now)
             self._waiting[limit.budget, waiter.lane.background] += 1
-        waiter.checked = True
+        waiter.allowed_to_wait = True
         return None
 
     def forget(self, waiter: Waiter) -> None:
-        if (limit := waiter.queue_limit) and waiter.checked:
+        if (limit := waiter.queue_limit) and waiter.allowed_to_wait:
             self._waiting[limit.budget, waiter.lane.background] -= 1
 
     def log_if_long(self, waiter: Waiter, block: Block, now: float) -> float:

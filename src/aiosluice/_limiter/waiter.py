@@ -46,8 +46,8 @@ class Waiter:
     """
 
     __slots__ = (
+        "allowed_to_wait",
         "block",
-        "checked",
         "denied_by",
         "future",
         "granted",
@@ -89,7 +89,7 @@ class Waiter:
         self.since = now
         self.price: Price | None = None  # gives its amounts anew just before each offer
         self.siblings: Sequence[Waiter] = ()  # itself included
-        self.checked = False  # it has been found unable to go at once, and allowed to wait
+        self.allowed_to_wait = False  # it has been found unable to go at once, and not shed
         self.granted = False
         self.timer: TimerHandle | None = None  # for `max_wait`
         self.block: Block | None = None  # the last one that its own denial caused

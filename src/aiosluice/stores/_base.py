@@ -129,8 +129,8 @@ class Granted(NamedTuple):
 
 class StepResult(NamedTuple):
     now: float  # on the store's clock
-    born: Hashable  # changes when the store is found to have lost data
-    births: Mapping[str, Hashable]  # for each meter in the step: changes when it begins anew
+    generation: Hashable  # changes when the store is found to have lost data
+    generations: Mapping[str, Hashable]  # of each meter in the step: changes when it begins anew
     decisions: list[Granted | Denied | None]  # for each take; None if it was not tried
     states: list[MeterState]
 
@@ -169,7 +169,7 @@ class SharedStore(Store):
         super().__init__()
         self.lease = lease
         self.patience = patience
-        self.born: Hashable = None  # as any loop of this process last saw it
+        self.generation: Hashable = None  # as any loop of this process last saw it
 
     def meter(self, id: MeterId) -> str:
         return meter_name(id)

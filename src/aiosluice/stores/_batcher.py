@@ -22,7 +22,7 @@ LINGER = 5.0  # an idle connection is kept this long
 RETRY = 0.1  # between tries while the store is down
 LONGEST_TRY = 2.0  # a failed step that took longer was held up by this process, not by the store
 
-Decision = Literal["granted", "offer again"] | Denied
+OfferResult = Literal["granted", "offer again"] | Denied
 
 
 class Waiters(Protocol):
@@ -33,7 +33,7 @@ class Waiters(Protocol):
     def offers(self, most: int) -> list[Reservation]:
         """The next reservations to try, in order. Each comes back through `decided`."""
 
-    def decided(self, decisions: Sequence[tuple[Reservation, Decision]]) -> None: ...
+    def decided(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None: ...
 
     def unavailable(self, error: Callable[[], Exception], since: float, patience: float) -> None:
         """The store has been down since then: fail those who have waited long enough for it."""
@@ -68,7 +68,7 @@ class Batcher:
         self._round_trip = 0.0  # of the last step
         self._failed = False  # whether the last step did
         self._down_since = inf  # the first failure since a call was last decided
-        self._born: Hashable = None
+        self._generation: Hashable = None
         fork_aware.add(self)
 
     def after_fork(self) -> None:
@@ -175,7 +175,7 @@ class Batcher:
             self._store_down(error, now)
             await asyncio.sleep(RETRY)
         else:
-            lacking = self._note_births(result, changes) if result else set()
+            lacking = self._note_generations(result, changes) if result else set()
             self._waiters.decided(self._decisions(takes, result, lacking) if result else ())
             self._answer(reads, result, lacking)
         if outbox.has_leases:
@@ -205,23 +205,23 @@ class Batcher:
             self._down_since = inf
         return result
 
-    def _note_births(self, result: StepResult, sent: Changes) -> set[str]:
+    def _note_generations(self, result: StepResult, sent: Changes) -> set[str]:
         """If the store lost anything, write again what we hold. Gives the meters short of it."""
-        if self._store.born not in (None, result.born):
+        if self._store.generation not in (None, result.generation):
             self._store.lost_at = monotonic()
-        if self._born not in (None, result.born):
+        if self._generation not in (None, result.generation):
             self._outbox.renew()
-        self._born = self._store.born = result.born
-        return self._outbox.restore(result.births, sent)
+        self._generation = self._store.generation = result.generation
+        return self._outbox.restore(result.generations, sent)
 
     def _decisions(
         self, takes: list[Take], result: StepResult, lacking: set[str]
-    ) -> list[tuple[Reservation, Decision]]:
-        decisions: list[tuple[Reservation, Decision]] = []
+    ) -> list[tuple[Reservation, OfferResult]]:
+        decisions: list[tuple[Reservation, OfferResult]] = []
         denials: dict[Hashable, tuple[Denied, Reservation]] = {}
         for take, answer in zip(takes, result.decisions, strict=True):
             reservation = take.reservation
-            decision: Decision
+            decision: OfferResult
             if answer is None:
                 decision = _same_denial(reservation, denials) or "offer again"
             elif isinstance(answer, Denied):
@@ -240,7 +240,9 @@ class Batcher:
             self._batch = min(size, LARGEST_BATCH)
         return decisions
 
-    def _accept(self, take: Take, store_time: float, delay: float, lacking: set[str]) -> Decision:
+    def _accept(
+        self, take: Take, store_time: float, delay: float, lacking: set[str]
+    ) -> OfferResult:
         """A grant is asked for again if it came late, or if its meter lacked what we hold."""
         reservation = take.reservation
         late = not take.pinned and _is_late(reservation, self._round_trip)

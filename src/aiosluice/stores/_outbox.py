@@ -27,7 +27,9 @@ class EntryId(NamedTuple):
     first_offered: float
 
 
-class Sender(Protocol):
+class Carrier(Protocol):
+    """The batcher, as its outbox sees it."""
+
     def wake(self) -> None: ...
 
     async def read(self, names: Sequence[str]) -> list[MeterState]: ...
@@ -38,13 +40,13 @@ class Sender(Protocol):
 class Outbox(Counts):
     """Notes each change and returns at once. Changes to one entry merge while they wait."""
 
-    def __init__(self, store: SharedStore, sender: Sender) -> None:
-        self._store, self._sender = store, sender
+    def __init__(self, store: SharedStore, carrier: Carrier) -> None:
+        self._store, self._carrier = store, carrier
         self._lock = RLock()
         self._changes: Changes = {}
         self._leases: dict[tuple[str, str], Entry] = {}  # pinned entries, which must be renewed
         self._named: dict[tuple[str, str], tuple[float, Entry]] = {}  # from `put`, with the time
-        self._births: dict[str, Hashable] = {}  # of meters, as the store last gave them
+        self._generations: dict[str, Hashable] = {}  # of meters, as the store last gave them
         self._prefix, self._serial = secrets.token_urlsafe(9), count()
         fork_aware.add(self)
 
@@ -75,7 +77,7 @@ class Outbox(Counts):
                     ttl = quota.per + (quota.margin if add_margin else 0)
                     entry = Entry(id, amount, ttl, False, open and quota.refundable, since=since)
                     self._post(quota.meter, entry)
-        self._sender.wake()
+        self._carrier.wake()
 
     def _lower(self, reservation: Reservation, amounts: Sequence[float]) -> bool:
         higher = False
@@ -85,7 +87,7 @@ class Outbox(Counts):
                 if amount < before:
                     self._post(quota.meter, Entry(reservation.entries.id, amount, None, True, True))
                 higher |= amount > before
-        self._sender.wake()
+        self._carrier.wake()
         return higher
 
     def release(self, reservation: Reservation, quotas: Iterable[Quota]) -> None:
@@ -97,7 +99,7 @@ class Outbox(Counts):
                     is_slot = quota.per is None
                     entry = Entry(id, 0, 0) if is_slot else Entry(id, amount, None, True)
                     self._post(quota.meter, entry)
-        self._sender.wake()
+        self._carrier.wake()
 
     def cancel(self, reservation: Reservation) -> None:
         self._settle_buckets(reservation, [0] * len(reservation.reserved))
@@ -110,12 +112,12 @@ class Outbox(Counts):
             for quota in reservation.quotas.with_entries:
                 self._leases.pop((quota.meter, id), None)
                 self._post(quota.meter, Entry(id, 0, 0))
-        self._sender.wake()
+        self._carrier.wake()
 
     def update(self, quota: Quota, update: Update) -> None:
         with self._lock:
             self._post(quota.meter, update)
-        self._sender.wake()
+        self._carrier.wake()
 
     def put(self, quota: Quota, entry: Entry) -> None:
         with self._lock:
@@ -125,13 +127,13 @@ class Outbox(Counts):
             if len(self._named) > MOST_NAMED:
                 del self._named[next(iter(self._named))]
             self._post(quota.meter, entry)
-        self._sender.wake()
+        self._carrier.wake()
 
     async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
-        return await self._sender.read([quota.meter for quota in quotas])
+        return await self._carrier.read([quota.meter for quota in quotas])
 
     async def scan(self, budget: str | None, visit: Visit) -> None:
-        await self._sender.scan(budget, visit)
+        await self._carrier.scan(budget, visit)
 
     # What the batcher calls.
 
@@ -175,14 +177,15 @@ class Outbox(Counts):
             for name in {name for name, _ in self._named_entries()}:
                 self._post(name, Entry("absent", 0, None))
 
-    def restore(self, births: Mapping[str, Hashable], sent: Changes) -> set[str]:
+    def restore(self, generations: Mapping[str, Hashable], sent: Changes) -> set[str]:
         """Write again what we hold in meters that have begun anew. Gives those that lacked any."""
         with self._lock:
-            anew = {name for name, born in births.items() if self._births.get(name, born) != born}
-            if len(self._births) > 2 * (len(self._leases) + len(self._named)) + 1000:
+            known = self._generations
+            anew = {name for name, new in generations.items() if known.get(name, new) != new}
+            if len(known) > 2 * (len(self._leases) + len(self._named)) + 1000:
                 held = {name for name, _ in (*self._leases, *self._named)}
-                self._births = {name: born for name, born in self._births.items() if name in held}
-            self._births.update(births)
+                self._generations = {name: known[name] for name in held & known.keys()}
+            self._generations.update(generations)
             if not anew:
                 return anew
             written = {key for key, (_, c) in sent.items() if isinstance(c, Entry) and c.ttl}

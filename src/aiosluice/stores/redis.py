@@ -256,8 +256,8 @@ class _Connection:
         now = float(answer["now"])
         decisions = [_decision(*pair, now) for pair in zip(takes, answer["decisions"], strict=True)]
         states = [_state(*pair) for pair in zip(reads, answer["states"], strict=True)]
-        births = dict(zip(meters, answer["births"], strict=True))
-        return StepResult(now, answer["born"], births, decisions, states)
+        generations = dict(zip(meters, answer["births"], strict=True))
+        return StepResult(now, answer["born"], generations, decisions, states)
 
     def _quota(self, quota: Quota, meter: int, pinned: bool) -> dict[str, Any]:
         entry = self._store.entry("", quota, 0, pinned=pinned)

@@ -63,10 +63,10 @@ def _layout(db: sqlite3.Connection) -> tuple[int, float]:
     """The file's version, which is 0 if it has no tables of ours yet, and when they were made."""
     if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'aiosluice_layout'").fetchall():
         return 0, 0
-    version, born = db.execute("SELECT version, born FROM aiosluice_layout").fetchone()
+    version, created = db.execute("SELECT version, born FROM aiosluice_layout").fetchone()
     if version not in (1, VERSION):
         raise unknown_version(version)
-    return version, born
+    return version, created
 
 
 def _instant(db: sqlite3.Connection, version: int) -> Instant:
@@ -76,14 +76,14 @@ def _instant(db: sqlite3.Connection, version: int) -> Instant:
 
 
 def _begin_step(db: sqlite3.Connection) -> tuple[float, float]:
-    """Bring the layout and the clock up to date. Gives the store's birth time and the time now."""
-    version, born = _layout(db)
+    """Bring the layout and the clock up to date. Gives when the store was made, and the time."""
+    version, created = _layout(db)
     instant = _instant(db, version)
     if version == 0:
-        born = instant.now
+        created = instant.now
         for statement in SQLITE_TABLES:
             db.execute(statement)
-        db.execute("INSERT INTO aiosluice_layout VALUES (1, ?)", (born,))
+        db.execute("INSERT INTO aiosluice_layout VALUES (1, ?)", (created,))
     if version < 2:
         db.execute(SQLITE_CLOCK_TABLE)
         db.execute("UPDATE aiosluice_layout SET version = 2")
@@ -91,7 +91,7 @@ def _begin_step(db: sqlite3.Connection) -> tuple[float, float]:
         "REPLACE INTO aiosluice_clock (rowid, now, wall, uptime, boot) VALUES (1, ?, ?, ?, ?)",
         instant,
     )
-    return born, instant.now
+    return created, instant.now
 
 
 def _page(db: sqlite3.Connection, prefix: str, after: str) -> tuple[list[MeterState], str]:
@@ -146,7 +146,7 @@ class _Connection:
         takes: Sequence[Take],
         reads: Sequence[str],
     ) -> StepResult:
-        born, now = _begin_step(db)
+        created, now = _begin_step(db)
         meters: dict[str, SQLiteMeter] = {}
 
         def meter(name: str) -> SQLiteMeter:
@@ -169,8 +169,8 @@ class _Connection:
         if names := db.execute(idle, (now, 64 + len(meters))).fetchall():
             db.executemany("DELETE FROM aiosluice_entries WHERE meter = ?", names)
             db.executemany("DELETE FROM aiosluice_meters WHERE name = ?", names)
-        birth = born, self._file.inodes[0]  # a copy put in the file's place has another inode
-        return StepResult(now, birth, dict.fromkeys(meters, birth), decisions, states)
+        generation = created, self._file.inodes[0]  # a copy in the file's place has another inode
+        return StepResult(now, generation, dict.fromkeys(meters, generation), decisions, states)
 
     def _decide(
         self, take: Take, meter: Callable[[str], SQLiteMeter], blocked: set[str], now: float
