@@ -65,7 +65,7 @@ def _failed_after_work(status: int | None) -> bool:
     return status is not None and may_have_run(status) and status != OVERLOADED
 
 
-class Sender:
+class RowSender:
     def __init__(self, api: Session, results: Results, events: Counter[str], background: bool):
         self._api, self._results, self._events, self._background = api, results, events, background
         self.stopped: str | None = None  # why
