@@ -25,7 +25,7 @@ from .forecast import forecast
 from .inputs import Calls, Recipe
 from .messages import Refusal, printable
 from .results import SAVED, Results
-from .sender import Sender, note_event
+from .sender import RowSender, note_event
 from .table import Table
 
 PRESETS = ("userbot", "userbot-platform", "samsa", "backresto", "openai", "anthropic", "gemini")
@@ -98,7 +98,7 @@ async def _run(given: SimpleNamespace, key: str) -> bool:
                 forecast(api, calls, given.concurrency)
                 return True
             with Results.open(given.output, calls, key, given.resend_unknown) as results:
-                sender = Sender(api, results, events, given.background)
+                sender = RowSender(api, results, events, given.background)
                 display = asyncio.create_task(watch(api, results, events))
                 await sender.send_all(calls, given.concurrency)
                 display.cancel()
