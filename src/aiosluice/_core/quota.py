@@ -116,7 +116,6 @@ class Reservation:
         "quotas",
         "reserved",
         "seen",
-        "starving",
     )
 
     # The store sets this with the grant. It orders the grant among the server's replies, and is 0
@@ -129,7 +128,6 @@ class Reservation:
         self.reserved = amounts
         self.counted = amounts  # what its windows count now: never above `reserved`
         self.headroom = headroom  # the share of each limit to leave free; None in the foreground
-        self.starving = False  # its windows have been filling in turn, so all keep room for it
         self.excess: Reservation | None = None  # what it used above `counted`
         self.entries: Any = None  # the store's handle for what it wrote
 
@@ -171,8 +169,10 @@ class Denied(NamedTuple):
     limit: float  # as the store knows it, which the server may have changed
     wait: float  # ask again after this long, unless something is freed sooner
     least_wait: float  # nothing that could be freed shortens the wait below this
+    short: tuple[Quota, ...] = ()  # all the quotas that lacked room, if the store looked at all
 
 
 def longest(denials: Sequence[Denied]) -> Denied:
     """The denial that a call waits on: the one sure to last longest, then the likeliest to."""
-    return max(denials, key=lambda denied: (denied.least_wait, denied.wait))
+    found = max(denials, key=lambda denied: (denied.least_wait, denied.wait))
+    return Denied(*found[:-1], tuple([denied.quota for denied in denials]))

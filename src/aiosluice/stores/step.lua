@@ -6,7 +6,7 @@
 -- begins anew.
 local INF, EPSILON, TICK, LAST_SECOND = 1e300, 1e-9, 1e-6, 1e15
 local PROBE_INTERVAL, REMEMBER, PEAK_WINDOWS, TIMER_SLACK = 1, 900, 3, 0.002
-local CLAIM_AFTER, CLAIM_FOR, FARTHEST, PAGE_ENTRIES = 0.2, 0.25, 512, 2000
+local CLAIM_AFTER, LEAST_LIFE, FARTHEST, PAGE_ENTRIES = 0.2, 0.25, 512, 2000
 local call, min, max, pack, unpacked = redis.call, math.min, math.max, cmsgpack.pack, cmsgpack.unpack
 local step = cjson.decode(ARGV[1])
 local time = call("TIME")
@@ -350,13 +350,13 @@ end
 local meters = {}
 
 -- The call that has been blocked longest, in any process, has room kept for it.
-local function check_take(m, quota, id, amount, headroom, waited, starving)
+local function check_take(m, quota, id, amount, headroom, waited, claimed, claim_for)
   local claim, rank = m.claim, now - waited + (headroom and 1e9 or 0)
   local outranked = claim and now < claim.expires and claim.id ~= id and claim.rank < rank
   local denial = check(m, quota, amount, headroom, outranked and claim.amount or 0)
   local blocked = denial and denial.cause ~= "never" and waited >= CLAIM_AFTER
-  if (blocked or (starving and m.per)) and not outranked then
-    m.claim = { id = id, amount = amount, rank = rank, expires = now + CLAIM_FOR }
+  if (blocked or claimed) and not outranked then
+    m.claim = { id = id, amount = amount, rank = rank, expires = now + claim_for }
   end
   m.limit = limit_for(m, quota)
   return denial
@@ -368,8 +368,8 @@ end
 
 -- Gives false if the take was not tried, a denial, or a list: whether it is marked, its delay, and
 -- for an HTTP call the fields of `Seen`.
-local function decide(quotas, id, amounts, headroom, waited, starving, lead)
-  local wanted, longest, delay = {}, nil, 0
+local function decide(quotas, id, amounts, headroom, waited, claims, claim_for, lead)
+  local wanted, short, longest, delay = {}, {}, nil, 0
   for position, quota in ipairs(quotas.all) do
     if amounts[quota.unit] > 0 then
       if meters[quota.meter].blocked then return false end
@@ -380,12 +380,15 @@ local function decide(quotas, id, amounts, headroom, waited, starving, lead)
   if wanted[1] and call("HEXISTS", meters[wanted[1].meter].hash, id) == 1 then return { true, 0 } end
   for _, quota in ipairs(wanted) do
     local m, amount = meters[quota.meter], amounts[quota.unit]
-    local denial, turn = check_take(m, quota, id, amount, headroom, waited, starving), check_turn(m, quota, amount, headroom)
+    local denial = check_take(m, quota, id, amount, headroom, waited, claims[quota.position + 1], claim_for)
+    local turn = check_turn(m, quota, amount, headroom)
     if turn and turn.wait > lead then denial = denial or turn elseif turn then delay = max(delay, turn.wait) end
+    if denial then short[#short + 1] = quota.position end
     if denial and (not longest or is_longer(denial, longest)) then longest, denial.position = denial, quota.position end
   end
   if longest then
     meters[quotas.all[longest.position + 1].meter].blocked = true
+    longest.short = short
     return longest
   end
   local granted, server = { false, delay }, meters[quotas.server]
@@ -455,7 +458,7 @@ end
 
 local budgets = {}
 for i, m in ipairs(meters) do
-  local ends = math.ceil(max(m.expires, needed_until(m), now + CLAIM_FOR))
+  local ends = math.ceil(max(m.expires, needed_until(m), m.claim and m.claim.expires or 0, now + LEAST_LIFE))
   ends = min(ends, LAST_SECOND)
   if m.damaged then
     discard(i)
