@@ -3,6 +3,7 @@
 The rule: offer the store the earliest waiter that is not blocked. If the store denies it, block the
 quota that was short. The block holds back that waiter and all later ones for the same quota, and
 nobody else. It is lifted at the time that the store gave, or sooner if something is freed.
+A waiter that several quotas deny in turn also gets a claim on them: see `starvation.py`.
 
     join ─> queued ─> offered ─> granted
              │  ^        │
@@ -14,7 +15,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from math import inf
 from threading import RLock
@@ -27,6 +28,7 @@ from .alarm import Alarm
 from .local import take_all
 from .queues import Queues
 from .shedding import Shedding, turned_away
+from .starvation import Claim
 from .waiter import Block, Outcome, TurnedAway, Waiter, next_rank
 
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
@@ -111,6 +113,9 @@ class Scheduler(ABC):
     def _longest_block(self, denied: Denied) -> float:
         return inf
 
+    def _set_claim(self, waiter: Waiter, claim: Claim | None) -> None:
+        waiter.claim = claim
+
     async def flush(self) -> None:  # noqa: B027
         """Wait until the store has heard everything."""
 
@@ -193,9 +198,12 @@ class Scheduler(ABC):
         if denied.cause == "never":
             self._finish(waiter, TurnedAway("never_fits", waiter.reservation, denied, inf))
             return
-        if waiter.note_denial(quota):
-            self._queues.unblock_meters(waiter.reservation.quotas.windows)
+        claim = waiter.note_denial(denied, now)
+        if waiter.claim:  # first, as blocking may give the waiter a new order
+            self._drop_claim(waiter, but=claim.quotas if claim else ())
         block = self._queues.block(waiter, denied, now)
+        if claim:
+            self._set_claim(waiter, claim)
         self._shed_if_blocked(waiter)
         if block is None or waiter not in self.waiters:
             return
@@ -206,6 +214,12 @@ class Scheduler(ABC):
             waiter.lane.paused_until = block.ends
             for other in self._queues.needing(quota):
                 self._shed_if_blocked(other)
+
+    def _drop_claim(self, waiter: Waiter, but: Sequence[Quota] = ()) -> None:
+        """Wake those that the claim held back, but for the quotas that will be claimed again."""
+        assert waiter.claim
+        self._queues.unblock_meters([quota for quota in waiter.claim.quotas if quota not in but])
+        self._set_claim(waiter, None)
 
     def _lift_at(self, time: float, block: Block) -> None:
         due = self._due
@@ -265,9 +279,8 @@ class Scheduler(ABC):
         self._queues.remove(waiter)
         if waiter.queue_limit:
             self._shedding.forget(waiter)
-        if waiter.reservation.starving:
-            waiter.reservation.starving = False
-            self._queues.unblock_meters(waiter.reservation.quotas.windows)
+        if waiter.claim:
+            self._drop_claim(waiter)
         if waiter.siblings and not self.waiters.isdisjoint(waiter.siblings):
             outcome = None  # the call has other candidates left
         return waiter.resume(outcome)

@@ -9,12 +9,16 @@ from math import inf
 from .._core.quota import Denied, Reservation
 from .._core.runtime import fork_aware
 from ..stores import MemoryStore, SharedStore, Store
-from ..stores._batcher import Batcher, OfferResult
+from ..stores._batcher import Batcher, Offer, OfferResult
 from .local import give_back_all
 from .scheduler import Scheduler
+from .starvation import Claim
 from .waiter import Waiter
 
 POLL = 0.04  # seconds between questions to a shared store about a meter that calls wait on
+# With many blocked meters, each adds this many seconds, so that the store's load stays bounded.
+POLL_PER_CERTAIN_WAIT = 0.002  # nothing that another process frees can end the wait at once
+POLL_PER_OPEN_WAIT = 0.0005  # a slot or a refund may come at any moment
 
 
 class MemoryScheduler(Scheduler):
@@ -22,27 +26,34 @@ class MemoryScheduler(Scheduler):
 
     def __init__(self, store: MemoryStore) -> None:
         super().__init__(store)
-        self._take = store.take
+        self._store = store
 
     def _serve(self) -> None:
         while waiter := self._next_offer():
-            if denied := self._take(waiter.reservation, self._now):
+            if denied := self._store.take(waiter.reservation, self._now, waiter.order):
                 give_back_all(waiter.local)
                 self._deny(waiter, denied)
             else:
                 self._grant(waiter)
         self._shed_new()
 
+    def _set_claim(self, waiter: Waiter, claim: Claim | None) -> None:
+        super()._set_claim(waiter, claim)
+        quotas, until = claim or ((), 0)
+        self._store.claim(waiter.reservation, quotas, waiter.order, until)
+
 
 class SharedScheduler(Scheduler):
     """One for each store and event loop. Its batcher fetches offers and brings back decisions.
 
-    While a waiter is with the batcher, it and its siblings are hidden in the queues.
+    While a waiter is with the batcher, it and its siblings are hidden in the queues. Its claim goes
+    to the store with each offer.
     """
 
     def __init__(self, store: SharedStore, loop: AbstractEventLoop) -> None:
         self._batcher = Batcher(store, loop, self)
         self._offered: dict[Reservation, Waiter] = {}
+        self.poll_interval = POLL
         super().__init__(self._batcher.counts)
 
     async def flush(self) -> None:
@@ -55,15 +66,16 @@ class SharedScheduler(Scheduler):
 
     def _longest_block(self, denied: Denied) -> float:
         """Another process may free room. Many blocked scopes are each asked about less often."""
-        return max(POLL, len(self._queues.blocks) * (0.002 if denied.least_wait else 0.0005))
+        each = POLL_PER_CERTAIN_WAIT if denied.least_wait else POLL_PER_OPEN_WAIT
+        return min(max(POLL, len(self._queues.blocks) * each), self.poll_interval)
 
     # What the batcher calls.
 
     def is_waiting(self) -> bool:
         return bool(self.waiters)
 
-    def offers(self, most: int) -> list[Reservation]:
-        self._change(self._collect, offers := list[Reservation](), most)
+    def offers(self, most: int) -> list[Offer]:
+        self._change(self._collect, offers := list[Offer](), most)
         return offers
 
     def decided(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None:
@@ -72,12 +84,14 @@ class SharedScheduler(Scheduler):
     def unavailable(self, error: Callable[[], Exception], since: float, patience: float) -> None:
         self._change(self._fail_overdue, error, since, patience)
 
-    def _collect(self, offers: list[Reservation], most: int) -> None:
+    def _collect(self, offers: list[Offer], most: int) -> None:
         while len(offers) < most and (waiter := self._next_offer()):
-            offers.append(waiter.reservation)
+            offers.append(Offer(waiter.reservation, waiter.claim.quotas if waiter.claim else ()))
             self._offered[waiter.reservation] = waiter
             for sibling in waiter.siblings or (waiter,):
                 self._queues.hide(sibling)
+        blocks = len(self._queues.blocks) + len(offers)  # at most, once these are decided
+        self.poll_interval = max(POLL, blocks * POLL_PER_CERTAIN_WAIT)
 
     def _hand_out(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None:
         for reservation, decision in decisions:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from .._core.quota import Denied, Quota, Reservation
 from .._core.runtime import running_loop
 from .local import LocalLimit
+from .starvation import Claim, Starvation
 
 LONGEST_PAUSE = 900.0  # to wait out a longer order from the server, a call must set `max_wait`
 
@@ -48,7 +49,7 @@ class Waiter:
     __slots__ = (
         "allowed_to_wait",
         "block",
-        "denied_by",
+        "claim",
         "future",
         "granted",
         "lane",
@@ -62,6 +63,7 @@ class Waiter:
         "reservation",
         "siblings",
         "since",
+        "starvation",
         "timer",
     )
 
@@ -93,7 +95,8 @@ class Waiter:
         self.granted = False
         self.timer: TimerHandle | None = None  # for `max_wait`
         self.block: Block | None = None  # the last one that its own denial caused
-        self.denied_by: tuple[Hashable, ...] = ()  # the windows that denied it lately, in turn
+        self.starvation: Starvation | None = None  # from its first denial on
+        self.claim: Claim | None = None  # room that later calls must leave for it
 
     def quotas(self) -> tuple[Quota, ...]:
         """Those that it needs, and so may have to wait for."""
@@ -105,21 +108,12 @@ class Waiter:
             return tuple([quota.key for quota in self.quotas()])
         return self.reservation.quotas.keys
 
-    def note_denial(self, quota: Quota) -> bool:
-        """Keep `starving` up to date. True if the reservation has just stopped starving.
-
-        A block keeps room in one window only. A call that two windows deny in turn would wait for
-        ever, so from then on all its windows keep room for it. That ends if it is short of a slot,
-        since the room kept would hold up the very calls that must free the slot.
-        """
-        reservation = self.reservation
-        if quota.per is None:
-            was_starving, reservation.starving = reservation.starving, False
-            return was_starving
-        if quota.key not in self.denied_by[-1:]:
-            reservation.starving |= quota.key in self.denied_by
-            self.denied_by = (*self.denied_by[-8:], quota.key)
-        return False
+    def note_denial(self, denied: Denied, now: float) -> Claim | None:
+        """Gives the claim that it should have from now on."""
+        if self.starvation is None:
+            self.starvation = Starvation(denied, now)
+            return None
+        return self.starvation.note(denied, self.reservation, now)
 
     def resume(self, outcome: Outcome | Exception | None) -> bool:
         """Stop its timer and give the call any outcome. False if the call is not listening."""

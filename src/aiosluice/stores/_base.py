@@ -117,6 +117,8 @@ class Take(NamedTuple):
     id: str  # of the entries that a grant writes
     reservation: Reservation
     waited: float  # since it was first offered
+    claims: Sequence[Quota]  # if it is denied, these keep room for it, as do those long short
+    claim_for: float  # seconds; it will have been offered again by then
     pinned: bool  # its windows must not begin until the grant has reached the caller
     lead: float  # it may be granted a turn in a bucket this many seconds ahead
 

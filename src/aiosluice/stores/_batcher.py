@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple, Protocol
 
 from .._core.errors import StoreUnavailable
 from .._core.meter import MeterState
-from .._core.quota import Denied, Reservation
+from .._core.quota import Denied, Quota, Reservation
 from .._core.runtime import fork_aware, running_loop, spawn
 from ._base import Connection, SharedStore, StepResult, Take, Visit
 from ._outbox import Changes, Outbox
 
 SMALLEST_BATCH, LARGEST_BATCH = 8, 256
 LEAST_LEAD = 0.02  # turns in a bucket are booked this far ahead, plus a few round trips
+CLAIM_SLACK = 0.25  # a claim outlasts the time planned for its renewal by this much at least
 LINGER = 5.0  # an idle connection is kept this long
 RETRY = 0.1  # between tries while the store is down
 LONGEST_TRY = 2.0  # a failed step that took longer was held up by this process, not by the store
@@ -25,12 +26,19 @@ LONGEST_TRY = 2.0  # a failed step that took longer was held up by this process,
 OfferResult = Literal["granted", "offer again"] | Denied
 
 
+class Offer(NamedTuple):
+    reservation: Reservation
+    claims: Sequence[Quota]  # those that must keep room for it, as it is starving
+
+
 class Waiters(Protocol):
     """The scheduler, as its batcher sees it."""
 
+    poll_interval: float  # those of the last offers that are denied come again within this time
+
     def is_waiting(self) -> bool: ...
 
-    def offers(self, most: int) -> list[Reservation]:
+    def offers(self, most: int) -> list[Offer]:
         """The next reservations to try, in order. Each comes back through `decided`."""
 
     def decided(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None: ...
@@ -164,7 +172,7 @@ class Batcher:
             outbox.renew()
         # While the store is down, send no takes to test it: a failed take would need undoing.
         offers = [] if self._failed else self._waiters.offers(self._batch)
-        takes = [self._take(reservation, now) for reservation in offers]
+        takes = [self._take(offer, now) for offer in offers]
         changes, reads, self._reads = outbox.collect(), self._reads, []
         try:
             result = await self._step(changes, takes, reads)
@@ -183,11 +191,14 @@ class Batcher:
         if outbox.has_changes or self._reads:
             self._work.set()
 
-    def _take(self, reservation: Reservation, now: float) -> Take:
+    def _take(self, offer: Offer, now: float) -> Take:
         """A take is pinned if, to judge by the last step, its reply may well come late."""
+        reservation, claims = offer
         id, first_offered = reservation.entries = reservation.entries or self._outbox.new_id(now)
         pinned = _is_late(reservation, 2 * self._round_trip)
-        return Take(id, reservation, now - first_offered, pinned, LEAST_LEAD + 3 * self._round_trip)
+        claim_for = CLAIM_SLACK + 2 * (self._waiters.poll_interval + self._round_trip)
+        lead = LEAST_LEAD + 3 * self._round_trip
+        return Take(id, reservation, now - first_offered, claims, claim_for, pinned, lead)
 
     async def _step(
         self, changes: Changes, takes: list[Take], reads: list[_Read]
@@ -319,5 +330,5 @@ def _same_denial(
             denied, earlier = denials[quota.key]
             no_less = reservation.reserved[quota.unit] >= earlier.reserved[denied.quota.unit]
             if no_less and reservation.headroom == earlier.headroom:
-                return denied._replace(quota=quota)
+                return denied._replace(quota=quota, short=())
     return None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from math import inf
+from typing import NamedTuple
 
 from .._core.meter import EPSILON, Meter, MeterState
-from .._core.quota import MeterId, Reservation
+from .._core.quota import Denied, MeterId, Quota
 from ._base import Entry
 
 
@@ -23,6 +24,14 @@ class Cell:
 _NO_CELL = Cell(-inf)
 
 
+class KeptRoom(NamedTuple):
+    """A starving call's claim on one meter."""
+
+    order: float  # the call's place in line
+    amount: float
+    until: float
+
+
 class MemoryMeter(Meter):
     """Invariant: `used` is `pinned`, plus the amounts in `cells` and in `named`."""
 
@@ -33,7 +42,9 @@ class MemoryMeter(Meter):
         self.cells: deque[Cell] = deque()  # in order of expiry
         self.newest = _NO_CELL
         self.named: dict[str, tuple[float, float, str]] = {}  # by id: expiry, amount, note
-        self.claim: tuple[Reservation, float] | None = None  # room kept for a starving call
+        # Of the earliest call that has one. It binds only later calls: an earlier one that it
+        # denied would block the claim's own call, and neither could ever go.
+        self.claim: KeptRoom | None = None
         self.short_walks_until = -inf
 
     def without_running_calls(self) -> MemoryMeter:
@@ -81,7 +92,7 @@ class MemoryMeter(Meter):
                 self.used -= self.named.pop(id)[1]
         elif not cells:  # nothing to add up, so shed any rounding
             self.used = self.pinned = self.pinned if self.pinned > EPSILON else 0.0
-        if self.claim and not self.claim[0].starving:
+        if self.claim and self.claim.until <= now:
             self.claim = None
         self.forget_if_old(now)
 
@@ -89,12 +100,17 @@ class MemoryMeter(Meter):
         self.expire(now)
         return not (self.cells or self.named or now < self.needed_until())
 
-    def claimed_against(self, reservation: Reservation) -> float:
-        """The room that a call must leave. A background call's claim binds no foreground call."""
-        if self.claim is None or reservation.starving:
-            return 0
-        owner, amount = self.claim
-        return amount if owner.headroom is None or reservation.headroom is not None else 0
+    def check_in_line(
+        self, quota: Quota, amount: float, headroom: float | None, now: float, order: float
+    ) -> Denied | None:
+        """As `check`, for a call that must leave the room that an earlier one has claimed."""
+        claim = self.claim
+        if claim is None or order <= claim.order:
+            return self.check(quota, amount, headroom, now)
+        denied = self.check(quota, amount, headroom, now, claim.amount)
+        if denied and denied.wait > claim.until - now:
+            return denied._replace(wait=max(denied.least_wait, claim.until - now))
+        return denied
 
     def time_to_free(self, amount: float, now: float) -> float:
         if self.per is None and not self.cells:

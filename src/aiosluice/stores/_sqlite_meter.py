@@ -22,7 +22,7 @@ from ._layout import (
     to_stored,
 )
 
-CLAIM_AFTER, CLAIM_FOR = 0.2, 0.25  # seconds
+CLAIM_AFTER = 0.2  # seconds for which a call is denied before room is kept for it
 FARTHEST = 512  # entries that are looked through to tell a wait
 _NO_CLAIM = "", 0, 0, 0
 _EXPIRED = "INDEXED BY aiosluice_expiry WHERE meter = ? AND expires <= ?"
@@ -35,7 +35,9 @@ class SQLiteMeter(Meter):
         self._db, self._name, self._id = db, name, meter_id(name)
         super().__init__(self._id.per)
         self.limit, self.expires = inf, now
-        self.claim: Any = _NO_CLAIM  # a blocked call's id, amount, rank and expiry
+        # Room that later calls must leave for a waiting one: its id, amount, rank and expiry. Each
+        # denial renews it, so it lapses if its call has gone or is held back in its own process.
+        self.claim: Any = _NO_CLAIM
         for (text,) in db.execute("SELECT state FROM aiosluice_meters WHERE name = ?", (name,)):
             saved = from_stored(json.loads(text), METER_FIELDS)
             if learned := saved["learned"]:
@@ -111,8 +113,8 @@ class SQLiteMeter(Meter):
         outranked = now < until and owner != take.id and rank < own_rank
         denied = self.check(quota, amount, headroom, now, claimed if outranked else 0)
         blocked = denied and denied.cause != "never" and take.waited >= CLAIM_AFTER
-        if (blocked or (reservation.starving and self.per)) and not outranked:
-            self.claim = take.id, amount, own_rank, now + CLAIM_FOR
+        if (blocked or quota in take.claims) and not outranked:
+            self.claim = take.id, amount, own_rank, now + take.claim_for
         self.limit = self.limit_for(quota)
         return denied
 

@@ -14,7 +14,7 @@ from .._core.meter import MeterState, seen
 from .._core.quota import Denied, MeterId, Quota, Quotas, Reservation, longest
 from .._core.runtime import clock, fork_aware, running_loop
 from ._base import PAGE, Counts, Entry, Store, Visit
-from ._memory_meter import Cell, MemoryMeter
+from ._memory_meter import Cell, KeptRoom, MemoryMeter
 
 __all__ = ["MemoryStore"]
 
@@ -55,8 +55,8 @@ class MemoryStore(Store, Counts):
                 meter = meters[id] = MemoryMeter(id.per)
             return meter
 
-    def take(self, reservation: Reservation, now: float) -> Denied | None:
-        """Take all of a reservation's amounts, or none."""
+    def take(self, reservation: Reservation, now: float, order: float = inf) -> Denied | None:
+        """Take all of a reservation's amounts, or none. `order` is its place in line, if any."""
         quotas, amounts = reservation.quotas.all, reservation.reserved
         reservation.mark = 0
         self._lock.acquire()
@@ -71,7 +71,7 @@ class MemoryStore(Store, Counts):
                     or meter.claim is not None
                     or reservation.headroom is not None
                 ):
-                    if denied := self._decide(reservation, now):
+                    if denied := self._decide(reservation, now, order):
                         return denied
                     break
             entries = reservation.entries = []
@@ -93,20 +93,31 @@ class MemoryStore(Store, Counts):
         finally:
             self._lock.release()
 
-    def _decide(self, reservation: Reservation, now: float) -> Denied | None:
+    def claim(
+        self, reservation: Reservation, quotas: Sequence[Quota], order: float, until: float
+    ) -> None:
+        """Keep room for a waiting call in these quotas, and no longer in its others."""
+        now = clock()
+        with self._lock:
+            for quota in reservation.quotas.with_entries:
+                claim, amount = quota.meter.claim, reservation.reserved[quota.unit]
+                if claim is None or order <= claim.order or claim.until <= now:
+                    if amount and quota in quotas:
+                        quota.meter.claim = KeptRoom(order, amount, until)
+                    elif claim and claim.order == order:
+                        quota.meter.claim = None
+
+    def _decide(self, reservation: Reservation, now: float, order: float) -> Denied | None:
         wanted, amounts, headroom = reservation.wanted(), reservation.reserved, reservation.headroom
         denials = []
         for quota in wanted:
             meter: MemoryMeter = quota.meter
             meter.expire(now)
-            amount, claimed = amounts[quota.unit], meter.claimed_against(reservation)
-            denied = meter.check(quota, amount, headroom, now, claimed)
+            amount = amounts[quota.unit]
+            denied = meter.check_in_line(quota, amount, headroom, now, order)
             if denied := denied or meter.check_turn(quota, amount, headroom, now):
                 denials.append(denied)
         if denials:
-            for quota in wanted if reservation.starving else ():
-                if quota.per is not None and quota.meter.claim is None:
-                    quota.meter.claim = reservation, amounts[quota.unit]
             return longest(denials)
         for quota in wanted:
             if quota.meter.note_grant(quota, amounts[quota.unit], headroom, now):

@@ -87,8 +87,9 @@ def _decision(take: Take, answer: Any, now: float) -> Granted | Denied | None:
     if isinstance(answer, list):
         marked, delay, *seen = answer
         return Granted(now if marked else 0, delay, Seen(*seen))
-    quota = take.reservation.quotas.all[answer.pop("position")]
-    return Denied(quota, **_numbers(answer))
+    quotas = take.reservation.quotas.all
+    answer["short"] = tuple([quotas[position] for position in answer["short"]])
+    return Denied(quotas[answer.pop("position")], **_numbers(answer))
 
 
 class RedisStore(SharedStore):
@@ -237,10 +238,11 @@ class _Connection:
                     wanted.reserved,
                     False if wanted.headroom is None else wanted.headroom,
                     waited,
-                    wanted.starving,
+                    [quota in claims for quota in wanted.quotas.all] if claims else (),
+                    claim_for,
                     lead,
                 )
-                for id, wanted, waited, pinned, lead in takes
+                for id, wanted, waited, claims, claim_for, pinned, lead in takes
             ],
             "quotas": [
                 {
