@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from math import inf
+from weakref import WeakValueDictionary
 
 from aiolimiter import AsyncLimiter
 
@@ -19,6 +20,7 @@ Pace = float | AsyncLimiter
 Wake = Callable[[Iterable[Quota]], None]
 
 TIMER_SLACK = 0.002  # how late a loop's timer usually rings
+FILES_SHARED, FILES_RESERVED = 1 / 2, 1 / 8  # the shares of the open-file limit that calls may use
 
 
 class LocalLimit(ABC):
@@ -26,10 +28,11 @@ class LocalLimit(ABC):
 
     def __init__(self, unit: str, limit: float, per: float | None, budget: str) -> None:
         self.quota = Quota(MeterId(budget, unit, per, ()), self, limit, per)
+        self._to_wake: set[Wake] = set()  # the schedulers that it has denied
 
     @abstractmethod
     def take(self, now: float, wake: Wake) -> Denied | None:
-        """After a denial, `wake` may be called to say that there is room sooner than it said."""
+        """After a denial, `wake` is called if a unit comes back."""
 
     @abstractmethod
     def give_back(self) -> None:
@@ -40,6 +43,16 @@ class LocalLimit(ABC):
 
     def release(self) -> None:  # noqa: B027
         """The granted call has ended."""
+
+    def _deny(self, limit: float, wait: float, least_wait: float, wake: Wake) -> Denied:
+        self._to_wake.add(wake)
+        return Denied(self.quota, "count", limit, wait, least_wait)
+
+    def wake_denied(self) -> None:
+        """The caller may hold one scheduler's lock, so it must not wait for another's."""
+        while self._to_wake and (loop := running_loop()):
+            with suppress(KeyError):  # another thread took the last
+                loop.call_soon(self._to_wake.pop(), [self.quota])
 
 
 def take_all(limits: Sequence[LocalLimit], now: float, wake: Wake) -> Denied | None:
@@ -70,12 +83,13 @@ class EvenPace(LocalLimit):
     def take(self, now: float, wake: Wake) -> Denied | None:
         wait = self._next_turn - now
         if wait > 0:
-            return Denied(self.quota, "count", self.quota.limit, wait, wait)
+            return self._deny(self.quota.limit, wait, wait, wake)
         self._next_turn = (self._next_turn if -wait < TIMER_SLACK else now) + 1 / self.quota.limit
         return None
 
     def give_back(self) -> None:
         self._next_turn -= 1 / self.quota.limit
+        self.wake_denied()
 
 
 class BucketPace(LocalLimit):
@@ -93,7 +107,7 @@ class BucketPace(LocalLimit):
             return None
         # A bucket does not tell when it will have room, so look many times in each turn.
         turn = bucket.time_period / bucket.max_rate
-        return Denied(self.quota, "count", bucket.max_rate, turn / 100, 0)
+        return self._deny(bucket.max_rate, turn / 100, 0, wake)
 
     def confirm(self) -> None:
         self._offered -= 1
@@ -103,38 +117,93 @@ class BucketPace(LocalLimit):
 
     def give_back(self) -> None:
         self._offered -= 1
+        self.wake_denied()
 
 
 class Connections(LocalLimit):
-    """Keeps the HTTP calls in flight to half of the files that the process may have open."""
+    """Keeps the HTTP calls in flight well under the number of files that the process may have open.
+
+    Any origin may use the shared part. The rest is a reserve for origins that have few calls in
+    flight, so that a slow origin holds up no other, and a caller that holds a response from one
+    origin can still call a second. Each may take about half of what is left of it.
+    """
 
     def __init__(self) -> None:
         super().__init__("connections", inf, None, "this process")
+        self._shares: WeakValueDictionary[str, OriginShare] = WeakValueDictionary()
         self.after_fork()
         fork_aware.add(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self._open = 0
-        self._most = 0
-        self._denied: set[Wake] = set()
+        self.lock = threading.RLock()
+        self._open = self._shared = self._most = 0
+        self._to_wake = set()
+        self._denied_shares: set[OriginShare] = set()  # each had a call in flight, so they are few
+        for share in list(self._shares.values()):
+            share.after_fork()
+
+    def limits_for(self, origin: str) -> tuple[LocalLimit, LocalLimit]:
+        """What a call must take, in this order. The first blocks all origins, the second one."""
+        with self.lock:
+            return self, self._shares.setdefault(origin, OriginShare(self))
 
     def take(self, now: float, wake: Wake) -> Denied | None:
-        with self._lock:
-            if self._open % 32 == 16 or self._open >= self._most:  # a program may change its limit
-                self._most = max(1, open_file_limit() // 2)
+        with self.lock:
+            if self._open % 32 == 16 or self._open >= self._shared:  # the limit may be changed
+                files = open_file_limit()
+                self._shared = max(1, int(files * FILES_SHARED))
+                self._most = self._shared + int(files * FILES_RESERVED)
             if self._open >= self._most:
-                self._denied.add(wake)
-                return Denied(self.quota, "count", self._most, 1, 0)
+                return self._deny(self._most, 1, 0, wake)
             self._open += 1
         return None
 
     def give_back(self) -> None:
-        with self._lock:
+        with self.lock:
             self._open -= 1
-            # The caller may hold one scheduler's lock, so it must not wait for another's.
-            while self._denied and (loop := running_loop()):
-                loop.call_soon(self._denied.pop(), [self.quota])
+            if self._to_wake:
+                self.wake_denied()
+
+    release = give_back
+
+    # What shares call, with `lock` held.
+
+    def refuses(self, share: OriginShare, in_flight: int) -> int:
+        """The limit that holds back an origin with this many calls, or 0 if none does."""
+        others = self._open - 1  # the new call has been counted already
+        if others < self._shared or in_flight < self._most - others:
+            return 0
+        self._denied_shares.add(share)
+        return self._shared
+
+    def wake_shares(self) -> None:
+        while self._denied_shares:
+            self._denied_shares.pop().wake_denied()
+
+
+class OriginShare(LocalLimit):
+    """Keeps one origin from taking the whole reserve of `Connections`, whose lock it uses."""
+
+    def __init__(self, pool: Connections) -> None:
+        super().__init__("connections", inf, None, "this process")
+        self._pool = pool
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._open = 0
+        self._to_wake = set()
+
+    def take(self, now: float, wake: Wake) -> Denied | None:
+        with self._pool.lock:
+            if limit := self._pool.refuses(self, self._open):
+                return self._deny(limit, 1, 0, wake)
+            self._open += 1
+        return None
+
+    def give_back(self) -> None:
+        with self._pool.lock:
+            self._open -= 1
+            self._pool.wake_shares()
 
     release = give_back
 
