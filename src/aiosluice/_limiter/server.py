@@ -62,7 +62,7 @@ class ServerLimiter(BaseLimiter):
         self._learners: Recent[MeterId, Learner] = store.in_process((Learner, name), Recent)
         self.units: Units = self._units
         self.has_hook = self._hook is not None
-        self._local_and_connections = (*self._local, CONNECTIONS)
+        self._local_and_connections = (*self._local, *CONNECTIONS.limits_for(name))
         self._waits: set[Future[Any]] = set()  # what `interrupt` ends
 
     def demand(
