@@ -5,9 +5,21 @@ import threading
 from contextlib import asynccontextmanager
 
 import pytest
-from support import admit, now, start, used, virtual
+from support import (
+    admit,
+    call,
+    counting_our_function_calls,
+    now,
+    reply,
+    serve,
+    session,
+    start,
+    used,
+    virtual,
+)
 
-from aiosluice import Limiter, Rate, Slots, WaitTooLong
+from aiosluice import Limiter, Provider, Rate, Slots, WaitTooLong
+from aiosluice._limiter import schedulers
 from aiosluice.stores.redis import RedisStore
 from aiosluice.stores.sqlite import SQLiteStore
 
@@ -67,11 +79,11 @@ async def at(time, coroutine):
 @virtual
 async def test_room_kept_for_a_later_call_is_the_earlier_ones_to_take():
     limiter = Limiter(*(Rate(10, 10, unit, default=0) for unit in "ab"), Slots(1, "c"), margin=0)
-    await start(admit(limiter, hold=30, cost={"a": 1, "c": 1}))
+    await start(admit(limiter, hold=25, cost={"c": 1}))
     earlier = admit(limiter, cost={"a": 10, "c": 1})
-    later = admit(limiter, cost={"a": 10, "b": 10})
-    in_turn = (5, "b"), (11, "a"), (16, "b"), (22, "a")
-    fillers = [at(time, admit(limiter, cost={unit: 1})) for time, unit in in_turn]
+    later = at(1, admit(limiter, cost={"a": 10, "b": 10}))
+    in_turn = (0, "b", 99), (5, "a", 99), (12, "b", 0), (20, "a", 0)
+    fillers = [at(time, admit(limiter, hold, cost={unit: 1})) for time, unit, hold in in_turn]
     async with running(earlier, later, *fillers) as (earlier, later, *_):
         await asyncio.wait_for(asyncio.gather(earlier, later), 1000)
         assert earlier.result() < later.result()
@@ -167,3 +179,65 @@ async def fits(limiter, **cost):
     except WaitTooLong:
         return False
     return True
+
+
+async def test_a_turn_that_a_shared_store_denied_goes_to_the_next_call(store_url, monkeypatch):
+    monkeypatch.setattr(schedulers, "POLL", 9999)
+    limit = Rate(1, per=9999, scope=("key",))
+    unpaced = Limiter(limit, store=store_url, name="budget")
+    paced = Limiter(limit, store=store_url, name="budget", pace=0.001)
+    await admit(unpaced, key="spent")
+    spent, fresh = (asyncio.create_task(admit(paced, key=key)) for key in ("spent", "fresh"))
+    await asyncio.wait_for(fresh, 10)
+    spent.cancel()
+    await paced.aclose()
+
+
+async def test_room_freed_while_an_offer_is_on_its_way_is_noticed(relay, monkeypatch):
+    monkeypatch.setattr(schedulers, "POLL", 9999)
+    limiter, denied = Limiter(Slots(1), store=relay.url, name="budget"), asyncio.Event()
+
+    def hold_up_denials(reply):
+        if b"cause" not in reply:
+            return 0
+        denied.set()
+        return 0.05
+
+    relay.delay = hold_up_denials
+    async with limiter:
+        waiting = await start(admit(limiter))
+        await denied.wait()
+    await asyncio.wait_for(waiting, 10)
+    await limiter.aclose()
+
+
+@virtual
+@pytest.mark.parametrize("max_wait", [None, 10**6])
+async def test_the_work_of_a_pause_does_not_grow_with_the_calls_that_wait(max_wait):
+    async def function_calls(waiting):
+        spent = {"X_RateLimit_Remaining": 0, "Retry_After": 1, "X_RateLimit_Reset": 1}
+        async with (
+            serve(lambda *_: reply(**spent)) as server,
+            session(Provider("acme", Rate(10**6)), server) as api,
+        ):
+            await call(api)
+            async with running(*(call(api, max_wait=max_wait) for _ in range(waiting))):
+                with counting_our_function_calls() as counted:
+                    await asyncio.sleep(20)
+        return counted.calls / len(server.seen)
+
+    assert await function_calls(1000) < 1.3 * await function_calls(100)
+
+
+@virtual
+async def test_a_pause_turns_away_at_once_the_waiting_calls_that_it_outlasts():
+    async def handler(request, n):
+        await asyncio.sleep(1)
+        return reply(429, Retry_After=50) if n == 0 else reply()
+
+    async with serve(handler) as server, session(Provider("acme", Slots(1)), server) as api:
+        waits = None, None, 100, 20, 70, 30
+        async with running(*(call(api, max_wait=wait) for wait in waits)) as calls:
+            await asyncio.sleep(2)
+            failed = [each.done() and type(each.exception()) is WaitTooLong for each in calls]
+    assert failed == [wait in (20, 30) for wait in waits]

@@ -6,15 +6,19 @@ its quotas, with the most widely shared first:
     root ─ 100 requests a second in all ─ 20 slots in all ┬ 60 a minute for key A: calls 1, 4
                                                           └ 60 a minute for key B: calls 2, 3
 
-Blocking a quota takes its whole branch out of the running, and unblocking puts it back. Either is
-one step, however many keys wait below.
+Blocking a quota takes its whole branch out of the running, and unblocking puts it back. That is one
+step for each queue of the quota, however many keys wait below. Where scopes nest, as here, a quota
+has one queue. Where they cross, as with one limit for each key and one for each model, it may have
+one under each quota that it crosses. The cost then grows like the square root of the number of
+scopes that wait.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterable
-from heapq import heappop, heappush
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from heapq import heapify, heappop, heappush
 from itertools import count
+from math import inf
 
 from .._core.quota import Denied, Quota
 from .waiter import Block, Lane, Waiter
@@ -30,7 +34,17 @@ class _Queue:
     an order no later than that waiter's, or else its quota is blocked.
     """
 
-    __slots__ = ("children", "heap", "lanes", "listed_at", "members", "parent", "quota")
+    __slots__ = (
+        "children",
+        "deadlines",
+        "heap",
+        "lanes",
+        "listed_at",
+        "members",
+        "parent",
+        "quota",
+        "timed",
+    )
 
     quota: Quota  # the root has neither of these
     parent: _Queue
@@ -41,6 +55,10 @@ class _Queue:
         self.listed_at: int | None = None  # its order among its parent's members
         self.children: dict[Hashable, _Queue] = {}  # by the key of their quota
         self.lanes = 0  # that end here or below; the queue is removed with the last
+        # A heap of the deadline and order of each waiter here or below that has one. Those that
+        # have left linger in it.
+        self.deadlines: list[tuple[float, int]] = []
+        self.timed = 0  # how many of them have not left
 
     def add(self, order: int, member: Waiter | _Queue) -> None:
         if len(self.heap) > 2 * len(self.members) + 64:
@@ -63,6 +81,7 @@ class Queues:
         self.may_be_ready: Collection[int] = self._root.members  # if empty, `first` gives None
         self._lanes: dict[Hashable, Lane] = {}
         self._by_meter: dict[Hashable, set[_Queue]] = {}
+        self._timed: dict[int, Waiter] = {}  # those with a deadline, by order
 
     def add(self, waiter: Waiter) -> None:
         """Of two waiters with the same rank, the first added goes first."""
@@ -75,6 +94,8 @@ class Queues:
             lane.queue = self._grow(waiter.quotas())
         waiter.lane, waiter.place = lane, lane.joined
         lane.joined, lane.last = lane.joined + 1, waiter
+        if waiter.deadline < inf:
+            self._add_deadline(waiter)
         self.show(waiter)
 
     def remove(self, waiter: Waiter) -> None:
@@ -82,6 +103,9 @@ class Queues:
         lane.queue.members.pop(waiter.order, None)
         if waiter.block:
             self.lift(waiter.block)
+        if self._timed.pop(waiter.order, None):
+            for queue in self._path(lane):
+                queue.timed -= 1
         lane.left += 1
         if lane.left == lane.joined:
             del self._lanes[lane.keys, lane.background]
@@ -148,10 +172,42 @@ class Queues:
 
     def needing(self, quota: Quota) -> list[Waiter]:
         """Every waiter for this quota, except those that are hidden."""
-        below = [q for q in self._by_meter.get(quota.meter, ()) if q.quota.key == quota.key]
+        below = self._queues_of(quota)
         for queue in below:  # which grows as it is read
             below += queue.children.values()
         return [m for queue in below for m in queue.members.values() if isinstance(m, Waiter)]
+
+    def due_before(self, quota: Quota, time: float) -> list[Waiter]:
+        """Those of `needing` whose deadline is before this time. The rest are not looked at."""
+        found: list[Waiter] = []
+        for queue in self._queues_of(quota):
+            heap, due = queue.deadlines, []
+            while heap and heap[0][0] < time:
+                if waiter := self._timed.get(heappop(heap)[1]):
+                    due.append(waiter)
+            for waiter in due:
+                heappush(heap, (waiter.deadline, waiter.order))
+            found += [waiter for waiter in due if waiter.order in waiter.lane.queue.members]
+        return found
+
+    def _queues_of(self, quota: Quota) -> list[_Queue]:
+        return [q for q in self._by_meter.get(quota.meter, ()) if q.quota.key == quota.key]
+
+    def _path(self, lane: Lane) -> Iterator[_Queue]:
+        queue = lane.queue
+        while queue is not self._root:
+            yield queue
+            queue = queue.parent
+
+    def _add_deadline(self, waiter: Waiter) -> None:
+        self._timed[waiter.order] = waiter
+        entry = waiter.deadline, waiter.order
+        for queue in self._path(waiter.lane):
+            if len(queue.deadlines) > 2 * queue.timed + 64:
+                queue.deadlines = [kept for kept in queue.deadlines if kept[1] in self._timed]
+                heapify(queue.deadlines)
+            heappush(queue.deadlines, entry)
+            queue.timed += 1
 
     def _first(self, queue: _Queue) -> Waiter | None:
         heap, members = queue.heap, queue.members

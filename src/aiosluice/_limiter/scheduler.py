@@ -29,7 +29,7 @@ from .local import take_all
 from .queues import Queues
 from .shedding import Shedding, turned_away
 from .starvation import Claim
-from .waiter import Block, Outcome, TurnedAway, Waiter, next_rank
+from .waiter import LONGEST_PAUSE, Block, Outcome, TurnedAway, Waiter, next_rank
 
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
 
@@ -85,7 +85,7 @@ class Scheduler(ABC):
 
     def wake(self, quotas: Iterable[Quota]) -> None:
         """These meters may have more room than their last denial said."""
-        self._change(self._queues.unblock_meters, quotas)
+        self._change(self._unblock, quotas)
 
     def give_up(self, quota: Quota, wait: float) -> None:
         """The server has failed for too long: turn away the calls that set no `max_wait`."""
@@ -112,6 +112,9 @@ class Scheduler(ABC):
 
     def _longest_block(self, denied: Denied) -> float:
         return inf
+
+    def _unblock(self, quotas: Iterable[Quota]) -> None:
+        self._queues.unblock_meters(quotas)
 
     def _set_claim(self, waiter: Waiter, claim: Claim | None) -> None:
         waiter.claim = claim
@@ -157,9 +160,8 @@ class Scheduler(ABC):
         for waiter in waiters:
             self.waiters.add(waiter)
             self._queues.add(waiter)
-            if waiter.max_wait is not None and waiter.max_wait < inf:
-                deadline = waiter.since + waiter.max_wait
-                waiter.timer = loop.call_at(deadline, self._time_out, waiter, False)
+            if waiter.deadline < inf:
+                waiter.timer = loop.call_at(waiter.deadline, self._time_out, waiter, False)
         for waiter in waiters:
             if oversized := waiter.reservation.oversized():  # it need not wait its turn to fail
                 self._deny(waiter, oversized)
@@ -209,16 +211,23 @@ class Scheduler(ABC):
             return
         until_long = self._shedding.log_if_long(waiter, block, now)
         self._lift_at(now + min(denied.wait, until_long, self._longest_block(denied)), block)
-        # A new pause may make the wait too long for calls that were allowed to wait before.
         if denied.cause == "server" and block.ends > max(now, waiter.lane.paused_until + 0.1):
             waiter.lane.paused_until = block.ends
-            for other in self._queues.needing(quota):
-                self._shed_if_blocked(other)
+            self._shed_for_pause(quota, block.ends)
+
+    def _shed_for_pause(self, quota: Quota, ends: float) -> None:
+        """A new pause may make the wait too long for calls that were allowed to wait before."""
+        if ends - self._now > LONGEST_PAUSE:  # too long even for those that have no deadline
+            at_risk = self._queues.needing(quota)
+        else:
+            at_risk = self._queues.due_before(quota, ends)
+        for waiter in at_risk:
+            self._shed_if_blocked(waiter)
 
     def _drop_claim(self, waiter: Waiter, but: Sequence[Quota] = ()) -> None:
         """Wake those that the claim held back, but for the quotas that will be claimed again."""
         assert waiter.claim
-        self._queues.unblock_meters([quota for quota in waiter.claim.quotas if quota not in but])
+        self._unblock([quota for quota in waiter.claim.quotas if quota not in but])
         self._set_claim(waiter, None)
 
     def _lift_at(self, time: float, block: Block) -> None:
@@ -269,7 +278,7 @@ class Scheduler(ABC):
         self.counts.cancel(waiter.reservation)
         for limit in waiter.local:
             limit.release()
-        self._queues.unblock_meters(waiter.quotas())
+        self._unblock(waiter.quotas())
 
     def _finish(self, waiter: Waiter, outcome: Outcome | Exception | None) -> bool:
         """Take a waiter out of line. True if its call has been given the outcome."""

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from asyncio import AbstractEventLoop, get_running_loop
-from collections.abc import Callable, Sequence
-from math import inf
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from .._core.quota import Denied, Reservation
+from .._core.quota import Denied, Quota, Reservation
 from .._core.runtime import fork_aware
 from ..stores import MemoryStore, SharedStore, Store
 from ..stores._batcher import Batcher, Offer, OfferResult
@@ -53,6 +52,7 @@ class SharedScheduler(Scheduler):
     def __init__(self, store: SharedStore, loop: AbstractEventLoop) -> None:
         self._batcher = Batcher(store, loop, self)
         self._offered: dict[Reservation, Waiter] = {}
+        self._freed: set[Hashable] = set()  # meters woken since the last offers were collected
         self.poll_interval = POLL
         super().__init__(self._batcher.counts)
 
@@ -64,8 +64,15 @@ class SharedScheduler(Scheduler):
         if self._queues.first():
             self._batcher.wake()
 
+    def _unblock(self, quotas: Iterable[Quota]) -> None:
+        super()._unblock(quotas := tuple(quotas))
+        if self._offered:
+            self._freed.update([quota.meter for quota in quotas])
+
     def _longest_block(self, denied: Denied) -> float:
         """Another process may free room. Many blocked scopes are each asked about less often."""
+        if denied.quota.meter in self._freed:  # the store denied it before it heard of that
+            return 0
         each = POLL_PER_CERTAIN_WAIT if denied.least_wait else POLL_PER_OPEN_WAIT
         return min(max(POLL, len(self._queues.blocks) * each), self.poll_interval)
 
@@ -85,6 +92,7 @@ class SharedScheduler(Scheduler):
         self._change(self._fail_overdue, error, since, patience)
 
     def _collect(self, offers: list[Offer], most: int) -> None:
+        self._freed.clear()
         while len(offers) < most and (waiter := self._next_offer()):
             offers.append(Offer(waiter.reservation, waiter.claim.quotas if waiter.claim else ()))
             self._offered[waiter.reservation] = waiter
@@ -107,8 +115,7 @@ class SharedScheduler(Scheduler):
 
     def _fail_overdue(self, error: Callable[[], Exception], since: float, patience: float) -> None:
         for waiter in list(self.waiters):
-            own_deadline = inf if waiter.max_wait is None else waiter.since + waiter.max_wait
-            if self._now >= min(max(waiter.since, since) + patience, own_deadline):
+            if self._now >= min(max(waiter.since, since) + patience, waiter.deadline):
                 self._finish(waiter, error())
 
 

@@ -25,7 +25,7 @@ class Shedding:
         if waiter.max_wait is None:
             hopeless = block.ends - now > LONGEST_PAUSE and block.denied.cause == "server"
         else:
-            left = waiter.since + waiter.max_wait - now
+            left = waiter.deadline - now
             hopeless = left <= 0 or block.wait_for(waiter, now)[0] > left
         if hopeless:
             return turned_away(waiter, "max_wait", now)

@@ -50,6 +50,7 @@ class Waiter:
         "allowed_to_wait",
         "block",
         "claim",
+        "deadline",
         "future",
         "granted",
         "lane",
@@ -89,6 +90,7 @@ class Waiter:
         self.queue_limit = queue_limit
         self.future = future
         self.since = now
+        self.deadline = inf if max_wait is None else now + max_wait
         self.price: Price | None = None  # gives its amounts anew just before each offer
         self.siblings: Sequence[Waiter] = ()  # itself included
         self.allowed_to_wait = False  # it has been found unable to go at once, and not shed
