@@ -5,6 +5,7 @@ import gc
 import socket
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import aiohttp
@@ -12,7 +13,7 @@ import pytest
 from aiohttp import web
 from support import CHAT, about, call, chat, now, reply, serve, session, used, virtual
 
-from aiosluice import MemoryStore, Provider, Slots, providers
+from aiosluice import MemoryStore, Provider, Rate, Slots, providers
 
 LARGE = bytes(20_000_000)
 TWO_AT_ONCE = Provider("acme", Slots(2))
@@ -90,6 +91,76 @@ async def test_a_generation_call_ends_if_the_server_never_reads_it():
             with pytest.raises(TimeoutError):
                 await call(api, "POST", CHAT, json=chat("a" * 20_000_000, max_tokens=5))
     assert now() == about(1800, 12)
+
+
+@virtual
+@pytest.mark.parametrize("data", [b"{}", None])
+@pytest.mark.parametrize("expect", [{"expect100": True}, {"headers": {"expect": "100-continue"}}])
+async def test_a_generation_call_ends_if_the_server_never_says_to_continue(expect, data):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        server = SimpleNamespace(url=f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        async with session(providers.openai(), server) as api, asyncio.timeout(9999):
+            with pytest.raises(aiohttp.SocketTimeoutError):
+                await call(api, "POST", CHAT, data=data, **expect)
+    assert now() == about(1800, 12)
+
+
+@virtual
+async def test_once_told_to_continue_a_call_is_limited_only_by_silence():
+    async def handler(request, n):
+        await asyncio.sleep(1805)
+        return reply()
+
+    async with serve(handler) as server, session(providers.openai(), server) as api:
+        assert await call(api, "POST", CHAT, json=chat(), expect100=True) == 200
+
+
+@pytest.fixture
+def few_files(monkeypatch):
+    """Calls share 16 connections, and there are 4 in reserve."""
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (32, 32))
+
+
+@virtual
+async def test_callers_that_hold_a_response_can_still_call_other_origins(few_files):
+    provider = Provider("acme", Rate(10**6))
+
+    def too_large_to_buffer(*_):
+        return web.Response(body=bytes(1_000_000))
+
+    async def nested(first, *rest):
+        async with first.get("/", max_wait=500) as response:
+            if rest:
+                await nested(*rest)
+            await response.read()
+
+    async with AsyncExitStack() as stack:
+        servers = [await stack.enter_async_context(serve(too_large_to_buffer)) for _ in range(3)]
+        apis = [
+            await stack.enter_async_context(session(provider, each, read_bufsize=1024))
+            for each in servers
+        ]
+        await asyncio.gather(*(nested(*apis) for _ in range(40)))
+
+
+@virtual
+async def test_a_slow_origin_leaves_connections_for_another(few_files):
+    async def slowly(request, n):
+        await asyncio.sleep(100)
+        return reply()
+
+    provider = Provider("acme", Rate(10**6))
+    async with (
+        serve(slowly) as slow,
+        serve(lambda *_: reply()) as quick,
+        session(provider, slow) as api,
+    ):
+        backlog = asyncio.gather(*(call(api) for _ in range(40)))
+        await asyncio.sleep(1)
+        await asyncio.gather(*(call(api, path=quick.url, max_wait=0.5) for _ in range(10)))
+        assert len(slow.seen) == 16
+        await backlog
 
 
 FEW_FILES = """

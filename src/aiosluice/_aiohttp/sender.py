@@ -18,7 +18,7 @@ from .._http import IDEMPOTENT, Attempt, SendError
 from ..providers._headers import Headers
 from . import internals
 from .body import Body
-from .silence import NO_LIMIT, READ_LIMIT, SilenceWatch
+from .silence import NO_LIMIT, READ_LIMIT, SilenceWatch, limit_wait_for_continue
 
 _PEEK_BYTES, _PEEK_SECONDS = 65_536, 5  # for the body of a refusal
 
@@ -93,19 +93,25 @@ class AiohttpSender:
                 data.on_writing = lambda protocol: silence.add(protocol, attempt)
         # aiohttp repeats an idempotent request by itself, and a middleware may repeat any.
         may_repeat = theirs or self.method in IDEMPOTENT
-        if may_repeat or self._withheld or self._tracker or http.trace_configs:
-            options = {**options, "middlewares": (*(theirs or ()), self._middleware(attempt))}
+        expects = silence and (
+            options.get("expect100") or "Expect" in self.headers or "Expect" in http.headers
+        )
+        if may_repeat or expects or self._withheld or self._tracker or http.trace_configs:
+            options = {**options, "middlewares": (*(theirs or ()), self._middleware(attempt, data))}
         return http.request(self.method, self.url, **options)
 
-    def _middleware(self, attempt: Attempt) -> aiohttp.ClientMiddlewareType:
+    def _middleware(self, attempt: Attempt, body: Body | None) -> aiohttp.ClientMiddlewareType:
         async def innermost(request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
             attempt.leaving()
             for name in self._withheld:
                 request.headers.popall(name, None)
             if self._tracker:
                 internals.track(request, self._tracker)
+            sending = send(request)
+            if self._silence and "Expect" in request.headers:
+                sending = limit_wait_for_continue(sending, body)
             try:
-                response = await send(request)
+                response = await sending
             except BaseException as error:
                 self._reached_network |= self.classify(error) in ("dropped", "aborted")
                 raise
