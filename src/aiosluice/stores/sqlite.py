@@ -6,7 +6,6 @@ import asyncio
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -22,6 +21,7 @@ from ._layout import SQLITE_CLOCK_TABLE, SQLITE_TABLES, VERSION, name_prefix, un
 from ._sqlite_clock import Instant, instant_after
 from ._sqlite_file import File
 from ._sqlite_meter import SQLiteMeter
+from ._sqlite_thread import WorkerThread
 
 __all__ = ["SQLiteStore"]
 
@@ -111,7 +111,7 @@ class _Connection:
 
     def __init__(self, store: SQLiteStore, file: File) -> None:
         self._store, self._file = store, file
-        self._thread = ThreadPoolExecutor(1, "aiosluice-sqlite")
+        self._thread = WorkerThread("aiosluice-sqlite")
 
     async def step(
         self,
@@ -129,7 +129,7 @@ class _Connection:
 
     async def close(self) -> None:
         closed = self._thread.submit(self._file.close)
-        self._thread.shutdown(wait=False)
+        self._thread.stop()
         await asyncio.wrap_future(closed)
 
     async def _run(self, work: Callable[[sqlite3.Connection], T], *, write: bool) -> T:
@@ -137,7 +137,7 @@ class _Connection:
             with self._file.transaction(write=write) as db:
                 return work(db)
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, transact)
+        return await asyncio.wrap_future(self._thread.submit(transact))
 
     def _step(
         self,
