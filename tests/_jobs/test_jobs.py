@@ -367,6 +367,77 @@ async def test_a_webhook_without_the_jobs_key_has_it_polled_at_once():
         assert ((await job.result())["owner"], now()) == ("Bearer other", about(0.5))
 
 
+@pytest.mark.parametrize("same_session", [True, False])
+async def test_two_keys_jobs_with_the_same_id_hold_a_slot_each(same_session):
+    store, hook = MemoryStore(), {"status": "done", "owner": "hook"}
+    async with (
+        serve(echo_owner(100)) as server,
+        session(SAMSA, server, store=store) as api,
+        session(SAMSA, server, store=store) as other,
+    ):
+        a = await submit(api, api_key="a")
+        b = await submit(api if same_session else other, api_key="b")
+        assert await used(api, "jobs") == 2
+        await api.job_ended("1", hook, api_key="a")
+        await asyncio.sleep(5)
+        assert (await a.result(), b.done, await used(api, "jobs")) == (hook, False, 1)
+        await b.result()
+        assert await used(api, "jobs") == 0
+
+
+async def test_a_webhook_without_the_jobs_key_has_another_session_poll_it():
+    store = MemoryStore()
+    async with (
+        serve(echo_owner(0.5)) as server,
+        session(SAMSA, server, store=store) as api,
+        session(SAMSA, server, store=store) as receiver,
+    ):
+        job = await submit(api, api_key="other", webhook=True)
+        await receiver.job_ended("1")
+        await job.result()
+        assert (now(), await used(api, "jobs")) == (about(1), 0)
+
+
+async def test_a_job_left_behind_under_another_key_is_taken_over():
+    store, provider = MemoryStore(), providers.samsa(jobs=1)
+    async with samsa(jobs=1) as server:
+        for key in "ab":
+            async with session(provider, server, store=store, api_key=key) as api:
+                await submit(api)
+    assert (now() < 30, server.statuses[429]) == (True, 0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_crowded_refusal_pauses_the_job_slots_and_not_the_request_slots(order):
+    def handler(request, n):
+        if n == 0:
+            return reply(429, {"error": {"code": "too_many_active_jobs"}}, Retry_After=20)
+        return reply(200, {"id": n, "status": "done"})
+
+    provider = Provider("acme", *[Slots(3), Slots(5, "jobs")][::order], judge=SAMSA.judge)
+    async with serve(handler) as server, session(provider, server) as api:
+        refused = await start(submit(api))
+        await asyncio.sleep(1)
+        assert await call(api, max_wait=0) == 200
+        with pytest.raises(WaitTooLong):
+            await submit(api, max_wait=10)
+        await refused
+    assert [sent.at for sent in server.seen] == [about(0), about(1), about(20)]
+
+
+async def test_no_job_is_accepted_while_the_session_closes():
+    async with samsa(latency=1) as server, session(SAMSA, server) as api:
+        on_the_wire = await start(submit(api))
+        await asyncio.sleep(0.5)
+        closing = await start(api.aclose())
+        with pytest.raises(RuntimeError, match="closed"):
+            await submit(api)
+        with pytest.raises(RuntimeError, match="closed"):
+            await api.attach("job_1", poll=POLL)
+        await closing
+        assert ((await on_the_wire).id, len(server.log)) == ("job_1", 1)
+
+
 async def refuse_to_sign(request, handler):
     raise LookupError("no signature")
 

@@ -44,6 +44,7 @@ class Poller:
     def __init__(
         self,
         job_id: str,
+        name: str,
         note: JobNote,
         slots: JobSlots,
         caller: Caller,
@@ -54,6 +55,7 @@ class Poller:
         adopted: bool,
     ) -> None:
         self.job, self.slots, self.rules = Job(job_id, note.rules), slots, note.rules
+        self.name = name  # of its entries in the store
         self._note, self._caller = note, caller.for_polls()
         self._siblings, self._on_done = siblings, on_done
         self._began = clock() - max(0, time.time() - note.since)
@@ -64,6 +66,7 @@ class Poller:
         self._found = not adopted  # by the last poll
         self._failures = 0  # polls in a row
         self._poll_now = asyncio.Event()
+        self._heard_of_end = False  # from a webhook that may be about another key's job
         self._renew()
         self.task = spawn(self._follow())
 
@@ -83,12 +86,21 @@ class Poller:
         self.done_with_slot = True
         self._poll_now.set()
 
+    def may_have_ended(self) -> None:
+        """A webhook came for this id under another key. A poll with the job's own key will tell."""
+        self._heard_of_end = True
+        self._poll_now.set()
+
     def on_tick(self) -> None:
         """Called each tick, as the polls themselves may be held up in line."""
         if clock() - self._began >= self.rules.deadline:
             self._fail(f"outlived its deadline of {self.rules.deadline:g} s.")
-        elif not self.done_with_slot and self.slots.has_ended(self.job.id):
+        elif not self.done_with_slot and self.slots.has_ended(self.name):
             self.ended_elsewhere()
+        elif not (self.done_with_slot or self._heard_of_end) and self.slots.may_have_ended(
+            self.job.id
+        ):
+            self.may_have_ended()
         elif clock() - self._renewed >= min(FOLLOWED_FOR, self.rules.lapse) / 3:
             self._renew()
 
@@ -97,16 +109,16 @@ class Poller:
         self.task.cancel()
         self._renew()
         # One that we took over has just been polled, so the next session need not hurry.
-        self.slots.mark_followed(self.job.id, 3 * TICK if self.adopted else 0)
+        self.slots.mark_followed(self.name, 3 * TICK if self.adopted else 0)
         message = f"The session of job {self.job.id!r} was closed: attach to it from another."
         self.job._stop(SluiceError(message, sent=True))
 
     def _renew(self) -> None:
         self._renewed = clock()
         if not self.done_with_slot:
-            self.slots.mark_followed(self.job.id)
+            self.slots.mark_followed(self.name)
             if self._found:  # otherwise nobody can follow it, and the slot must lapse
-                self.slots.hold(self.job.id, self._note)
+                self.slots.hold(self.name, self._note)
 
     def _fail(self, reason: str, status: int | None = None) -> None:
         self.job._fail(reason, status)
@@ -115,7 +127,7 @@ class Poller:
     def _finish(self) -> None:
         if not self.done_with_slot:
             self.done_with_slot = True
-            self.slots.end(self.job.id, by_webhook=False)
+            self.slots.end(self.name, by_webhook=False)
         self.polled.set()
         self._on_done()
         if self.task is not asyncio.current_task():

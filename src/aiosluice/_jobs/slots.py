@@ -3,6 +3,10 @@
 A job's slot is an entry whose note says how to poll it. The entry is emptied when the job ends and
 stays for a while, so that no late word brings it back. A second entry exists, briefly and renewed,
 while some session follows the job.
+
+Both entries go by the job's *name*: its id as JSON, then whatever the meter's scope leaves unsaid
+of its owner. That is "@" and the account, or without an account "#" and the key's digest. Version 1
+of the layout had the id alone.
 """
 
 from __future__ import annotations
@@ -11,7 +15,7 @@ import json
 import secrets
 from bisect import bisect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from math import inf
 from typing import NamedTuple
 
@@ -30,6 +34,7 @@ ENDED_FOR = 60.0
 FOLLOWED_FOR = 15.0
 HEADROOM = 0.05  # at least; more while the user makes other calls
 AHEAD = 0.4  # the part of a window that polls are planned over
+_ACCOUNT, _KEY = "@", "#"  # how qualifiers begin
 
 
 class JobNote(NamedTuple):
@@ -65,6 +70,18 @@ class PollBudget(NamedTuple):
     headroom: float  # the share of that limit which polls leave free
 
 
+def _qualifier(owner: Owner, counted_apart: Container[str]) -> str:
+    if owner.account is not None:
+        return "" if "account" in counted_apart else _ACCOUNT + json.dumps(owner.account)
+    return "" if "key" in counted_apart else _KEY + layout.key_digest(owner.key or "")
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A job's id and its qualifier."""
+    job_id, end = json.JSONDecoder().raw_decode(name)
+    return job_id, name[end:]
+
+
 class JobSlots:
     """What it tells is as of the last `refresh`."""
 
@@ -78,13 +95,14 @@ class JobSlots:
         self._rates = [
             quota for quota in quotas.declared if quota.per and quota.id.unit == "requests"
         ]
-        # Where accounts count their jobs together, an entry's id must tell them apart.
-        shared = owner.account is not None and "account" not in dict(self._slots.id.scope)
-        self._qualifier = f"@{json.dumps(owner.account)}" if shared else ""
+        self._qualifier = _qualifier(owner, dict(self._slots.id.scope))
         self._take_in([MeterState(quota.id) for quota in (self._slots, *self._rates)])
 
-    def shares_jobs_with(self, other: JobSlots) -> bool:
-        return (self._slots.id, self._qualifier) == (other._slots.id, other._qualifier)
+    def name(self, job_id: str) -> str:
+        return json.dumps(job_id) + self._qualifier
+
+    def may_share_jobs_with(self, other: JobSlots) -> bool:
+        return self._slots.id == other._slots.id and self._may_be_ours(other._qualifier)
 
     def hold_unknown(self, lapse: float, entry: str | None = None) -> str:
         """Hold a slot for a job whose id is not known. Gives the entry's id."""
@@ -95,35 +113,46 @@ class JobSlots:
     def free_unknown(self, entry: str) -> None:
         self._put(entry, 0, 0, "")
 
-    def hold(self, job_id: str, note: JobNote) -> None:
-        self._put(layout.JOB + self._name(job_id), 1, note.rules.lapse, note.dump())
+    def hold(self, name: str, note: JobNote) -> None:
+        self._put(layout.JOB + name, 1, note.rules.lapse, note.dump())
 
-    def mark_followed(self, job_id: str, seconds: float = FOLLOWED_FOR) -> None:
-        self._put(layout.FOLLOWED + self._name(job_id), 0, seconds, layout.NOTE_FOLLOWED)
+    def mark_followed(self, name: str, seconds: float = FOLLOWED_FOR) -> None:
+        self._put(layout.FOLLOWED + name, 0, seconds, layout.NOTE_FOLLOWED)
 
-    def end(self, job_id: str, *, by_webhook: bool) -> None:
+    def end(self, name: str, *, by_webhook: bool) -> None:
         note = layout.NOTE_WEBHOOK if by_webhook else layout.NOTE_POLLED
-        self._put(layout.JOB + self._name(job_id), 0, ENDED_FOR, note)
+        self._put(layout.JOB + name, 0, ENDED_FOR, note)
 
-    def has_ended(self, job_id: str) -> bool:
-        return self._notes.get(layout.JOB + self._name(job_id), (1,))[0] == 0
+    def drop_version_1_entry(self, job_id: str) -> None:
+        """The job goes by its owner's name for it from now on."""
+        if self._qualifier:
+            self._put(layout.JOB + json.dumps(job_id), 0, 0, "")
+
+    def has_ended(self, name: str) -> bool:
+        return self._notes.get(layout.JOB + name, (1,))[0] == 0
+
+    def may_have_ended(self, job_id: str) -> bool:
+        """Whether a webhook came for this id under any key that may be of the same account."""
+        return any(map(self._may_be_ours, self._webhooks.get(job_id, ())))
 
     def has_webhooks(self) -> bool:
-        return any(note == layout.NOTE_WEBHOOK for _, note in self._notes.values())
+        return bool(self._webhooks)
 
-    def unfollowed(self) -> Iterator[tuple[str, JobNote]]:
+    def unfollowed(self) -> Iterator[tuple[str, str, JobNote]]:
+        """The id, name and note of each job that this owner may be able to poll."""
         for entry, (amount, note) in self._notes.items():
             name = entry.removeprefix(layout.JOB)
             if name != entry and amount and layout.FOLLOWED + name not in self._notes:
-                job_id, end = json.JSONDecoder().raw_decode(name)
-                if name[end:] in ("", self._qualifier):
-                    yield job_id, JobNote.load(note)
+                job_id, qualifier = _split(name)
+                if self._may_be_ours(qualifier):
+                    yield job_id, name, JobNote.load(note)
 
     async def refresh(self) -> None:
         self._take_in(await self._limiter.read([self._slots, *self._rates]))
 
-    def _name(self, job_id: str) -> str:
-        return json.dumps(job_id) + self._qualifier
+    def _may_be_ours(self, qualifier: str) -> bool:
+        """Keys that come without an account may all be of the same one."""
+        return qualifier in ("", self._qualifier) or qualifier[0] == self._qualifier[:1] == _KEY
 
     def _put(self, entry: str, amount: float, ttl: float, note: str) -> None:
         self._limiter.put(self._slots, Entry(entry, amount, ttl, note=note))
@@ -131,6 +160,11 @@ class JobSlots:
     def _take_in(self, states: list[MeterState]) -> None:
         slots, *rates = states
         self._notes = slots.notes
+        self._webhooks: dict[str, list[str]] = {}  # by job id, the qualifiers that they came with
+        for entry, (_, note) in slots.notes.items():
+            if note == layout.NOTE_WEBHOOK:
+                job_id, qualifier = _split(entry.removeprefix(layout.JOB))
+                self._webhooks.setdefault(job_id, []).append(qualifier)
         self.full = slots.used + 1 > min(self._slots.limit, slots.learned.cap)
         self.poll_budget = self._poll_budget(rates)
 

@@ -14,6 +14,7 @@ from .._core.errors import SluiceError, StoreUnavailable
 from .._core.recent import Recent
 from .._core.runtime import log, spawn
 from .._http import Handler, Origin
+from .._http.origin import closed
 from ..providers._base import JobOptions
 from ..stores._layout import KEY_IN_POLL_URL
 from .caller import Caller, Owner
@@ -38,11 +39,13 @@ class JobTracker:
         self._submissions: dict[asyncio.Task[Job], Submission] = {}
         self._early: Recent[tuple[Owner, str], Any] = Recent()  # webhooks for jobs not yet known
         self._ticker: asyncio.Task[None] | None = None
+        self._closed = False  # from when closing begins
 
     def __len__(self) -> int:
         return len(self._pollers)
 
     async def submit(self, url: str, poll: str, caller: Caller) -> Job:
+        self._check_open()
         note = self._note(poll, url, caller)
         submission = Submission(caller, self._slots_of(caller.owner), self.history, note.rules)
         task = spawn(self._submit(submission, url, note), inherit_context=True)
@@ -75,23 +78,36 @@ class JobTracker:
             task.exception()  # its caller may have gone
 
     def attach(self, job_id: str, poll: str, caller: Caller) -> Job:
+        self._check_open()
+        slots = self._slots_of(caller.owner)
         poller = self._follow(job_id, self._note(poll, poll, caller), caller)
         poller.mark_wanted()
+        if poller.name == slots.name(job_id):
+            slots.drop_version_1_entry(job_id)
         return poller.job
 
     def ended(self, job_id: str, document: Any, owner: Owner) -> None:
         """A webhook's document goes only to its own owner's job."""
         slots, self.has_webhooks = self._slots_of(owner), True
-        slots.end(job_id, by_webhook=True)
         if poller := self._pollers.get((owner, job_id)):
+            slots.end(poller.name, by_webhook=True)
             poller.ended_elsewhere()
             poller.see(document)
             return
+        slots.end(name := slots.name(job_id), by_webhook=True)
+        slots.drop_version_1_entry(job_id)
         self._early.add((owner, job_id), document)
         for (_, other_id), poller in self._pollers.items():
             # Another key of the same account may have submitted it. A poll with that key will tell.
-            if other_id == job_id and poller.slots.shares_jobs_with(slots):
-                poller.ended_elsewhere()
+            if other_id == job_id and poller.slots.may_share_jobs_with(slots):
+                if poller.name == name:
+                    poller.ended_elsewhere()
+                else:
+                    poller.may_have_ended()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise closed()
 
     def _slots_of(self, owner: Owner) -> JobSlots:
         return self._slots.get(owner) or self._slots.add(
@@ -120,35 +136,37 @@ class JobTracker:
         caller: Caller,
         *,
         seen_to_begin: bool = False,
-        adopted: bool = False,
+        adopted_as: str | None = None,
     ) -> Poller:
-        name, slots = (caller.owner, job_id), self._slots_of(caller.owner)
-        if name in self._pollers:
-            return self._pollers[name]
+        """`adopted_as` is the name under which a job that nobody here asked for holds its slot."""
+        whose, slots = (caller.owner, job_id), self._slots_of(caller.owner)
+        if whose in self._pollers:
+            return self._pollers[whose]
 
         def on_done() -> None:
-            if self._pollers.get(name) is poller:
-                del self._pollers[name]
+            if self._pollers.get(whose) is poller:
+                del self._pollers[whose]
 
-        poller = self._pollers[name] = Poller(
+        poller = self._pollers[whose] = Poller(
             job_id,
+            adopted_as or slots.name(job_id),
             note,
             slots,
             caller,
             self,
             on_done,
             seen_to_begin=seen_to_begin,
-            adopted=adopted,
+            adopted=adopted_as is not None,
         )
         self._start_ticker()
-        if name in self._early:
-            self.ended(job_id, self._early.pop(name), caller.owner)
+        if whose in self._early:
+            self.ended(job_id, self._early.pop(whose), caller.owner)
         return poller
 
     def _adopt(self, submission: Submission) -> None:
         """When a submit is short of a slot, poll the jobs that nobody follows."""
-        for job_id, note in submission.slots.unfollowed() if submission.slots.full else ():
-            self._follow(job_id, note, submission.caller, adopted=True)
+        for job_id, name, note in submission.slots.unfollowed() if submission.slots.full else ():
+            self._follow(job_id, note, submission.caller, adopted_as=name)
 
     def _start_ticker(self) -> None:
         if self._ticker is None or self._ticker.done():
@@ -167,6 +185,8 @@ class JobTracker:
                 poller.on_tick()
 
     async def close(self) -> None:
+        """No job is accepted from now on. The handler must go on working until this returns."""
+        self._closed = True
         try:
             with anyio.move_on_after(CLOSING_WAIT):
                 if submissions := dict(self._submissions):
