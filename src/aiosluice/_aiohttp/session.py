@@ -104,13 +104,12 @@ class Session:
 
     async def aclose(self) -> None:
         """Waiting calls raise `RuntimeError`. Running jobs are logged, and keep their slots."""
-        jobs, self._jobs = self._jobs, None
         with anyio.CancelScope(shield=True):  # a submit on the wire must still get its job's id
             try:
-                if jobs is not None:
-                    await jobs.close()
+                if self._jobs is not None:  # it takes no more jobs, but still sends for its own
+                    await self._jobs.close()
             finally:
-                self._closed, self._silence = True, SilenceWatch()
+                self._closed, self._jobs, self._silence = True, None, SilenceWatch()
                 self._client.close()
                 if self._http and self._http_options is not None:
                     http, self._http = self._http, None
