@@ -3,6 +3,7 @@
 The rule: offer the store the earliest waiter that is not blocked. If the store denies it, block the
 quota that was short. The block holds back that waiter and all later ones for the same quota, and
 nobody else. It is lifted at the time that the store gave, or sooner if something is freed.
+A waiter that several quotas deny in turn also gets a claim on them: see `starvation.py`.
 
     join ─> queued ─> offered ─> granted
              │  ^        │
@@ -14,7 +15,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from math import inf
 from threading import RLock
@@ -27,7 +28,8 @@ from .alarm import Alarm
 from .local import take_all
 from .queues import Queues
 from .shedding import Shedding, turned_away
-from .waiter import Block, Outcome, TurnedAway, Waiter, next_rank
+from .starvation import Claim
+from .waiter import LONGEST_PAUSE, Block, Outcome, TurnedAway, Waiter, next_rank
 
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
 
@@ -83,7 +85,7 @@ class Scheduler(ABC):
 
     def wake(self, quotas: Iterable[Quota]) -> None:
         """These meters may have more room than their last denial said."""
-        self._change(self._queues.unblock_meters, quotas)
+        self._change(self._unblock, quotas)
 
     def give_up(self, quota: Quota, wait: float) -> None:
         """The server has failed for too long: turn away the calls that set no `max_wait`."""
@@ -110,6 +112,12 @@ class Scheduler(ABC):
 
     def _longest_block(self, denied: Denied) -> float:
         return inf
+
+    def _unblock(self, quotas: Iterable[Quota]) -> None:
+        self._queues.unblock_meters(quotas)
+
+    def _set_claim(self, waiter: Waiter, claim: Claim | None) -> None:
+        waiter.claim = claim
 
     async def flush(self) -> None:  # noqa: B027
         """Wait until the store has heard everything."""
@@ -152,13 +160,12 @@ class Scheduler(ABC):
         for waiter in waiters:
             self.waiters.add(waiter)
             self._queues.add(waiter)
-            if waiter.max_wait is not None and waiter.max_wait < inf:
-                deadline = waiter.since + waiter.max_wait
-                waiter.timer = loop.call_at(deadline, self._time_out, waiter, False)
+            if waiter.deadline < inf:
+                waiter.timer = loop.call_at(waiter.deadline, self._time_out, waiter, False)
         for waiter in waiters:
             if oversized := waiter.reservation.oversized():  # it need not wait its turn to fail
                 self._deny(waiter, oversized)
-            elif not self._check(waiter):
+            elif not self._shed_if_blocked(waiter):
                 self._unchecked.append(waiter)
 
     def _next_offer(self) -> Waiter | None:
@@ -193,19 +200,35 @@ class Scheduler(ABC):
         if denied.cause == "never":
             self._finish(waiter, TurnedAway("never_fits", waiter.reservation, denied, inf))
             return
-        if waiter.note_denial(quota):
-            self._queues.unblock_meters(waiter.reservation.quotas.windows)
+        claim = waiter.note_denial(denied, now)
+        if waiter.claim:  # first, as blocking may give the waiter a new order
+            self._drop_claim(waiter, but=claim.quotas if claim else ())
         block = self._queues.block(waiter, denied, now)
-        self._check(waiter)
+        if claim:
+            self._set_claim(waiter, claim)
+        self._shed_if_blocked(waiter)
         if block is None or waiter not in self.waiters:
             return
         until_long = self._shedding.log_if_long(waiter, block, now)
         self._lift_at(now + min(denied.wait, until_long, self._longest_block(denied)), block)
-        # A new pause may make the wait too long for calls that were allowed to wait before.
         if denied.cause == "server" and block.ends > max(now, waiter.lane.paused_until + 0.1):
             waiter.lane.paused_until = block.ends
-            for other in self._queues.needing(quota):
-                self._check(other)
+            self._shed_for_pause(quota, block.ends)
+
+    def _shed_for_pause(self, quota: Quota, ends: float) -> None:
+        """A new pause may make the wait too long for calls that were allowed to wait before."""
+        if ends - self._now > LONGEST_PAUSE:  # too long even for those that have no deadline
+            at_risk = self._queues.needing(quota)
+        else:
+            at_risk = self._queues.due_before(quota, ends)
+        for waiter in at_risk:
+            self._shed_if_blocked(waiter)
+
+    def _drop_claim(self, waiter: Waiter, but: Sequence[Quota] = ()) -> None:
+        """Wake those that the claim held back, but for the quotas that will be claimed again."""
+        assert waiter.claim
+        self._unblock([quota for quota in waiter.claim.quotas if quota not in but])
+        self._set_claim(waiter, None)
 
     def _lift_at(self, time: float, block: Block) -> None:
         due = self._due
@@ -214,7 +237,7 @@ class Scheduler(ABC):
             heapify(due)
         heappush(due, (time, next_rank(), block))  # the number keeps blocks from being compared
 
-    def _check(self, waiter: Waiter) -> bool:
+    def _shed_if_blocked(self, waiter: Waiter) -> bool:
         """Turn a blocked call away if it may not go on waiting. False if nothing blocks it."""
         if waiter not in self.waiters:
             return True
@@ -223,10 +246,10 @@ class Scheduler(ABC):
             self._finish(waiter, outcome)
         return block is not None
 
-    def _check_new(self) -> None:
-        """Check the waiters that joined unblocked, up to the first that may yet be offered."""
+    def _shed_new(self) -> None:
+        """Shed among those that joined unblocked, up to the first that may yet be offered."""
         unchecked = self._unchecked
-        while unchecked and (unchecked[0].checked or self._check(unchecked[0])):
+        while unchecked and (unchecked[0].allowed_to_wait or self._shed_if_blocked(unchecked[0])):
             unchecked.popleft()
 
     def _time_out(self, waiter: Waiter, overdue: bool) -> None:
@@ -234,7 +257,7 @@ class Scheduler(ABC):
         self._change(self._expire, waiter, overdue)
 
     def _expire(self, waiter: Waiter, overdue: bool) -> None:
-        if self._check(waiter) or waiter.checked or overdue:
+        if self._shed_if_blocked(waiter) or waiter.allowed_to_wait or overdue:
             self._finish(waiter, turned_away(waiter, "max_wait", self._now))
         else:
             waiter.timer = waiter.future.get_loop().call_later(GRACE, self._time_out, waiter, True)
@@ -255,7 +278,7 @@ class Scheduler(ABC):
         self.counts.cancel(waiter.reservation)
         for limit in waiter.local:
             limit.release()
-        self._queues.unblock_meters(waiter.quotas())
+        self._unblock(waiter.quotas())
 
     def _finish(self, waiter: Waiter, outcome: Outcome | Exception | None) -> bool:
         """Take a waiter out of line. True if its call has been given the outcome."""
@@ -265,9 +288,8 @@ class Scheduler(ABC):
         self._queues.remove(waiter)
         if waiter.queue_limit:
             self._shedding.forget(waiter)
-        if waiter.reservation.starving:
-            waiter.reservation.starving = False
-            self._queues.unblock_meters(waiter.reservation.quotas.windows)
+        if waiter.claim:
+            self._drop_claim(waiter)
         if waiter.siblings and not self.waiters.isdisjoint(waiter.siblings):
             outcome = None  # the call has other candidates left
         return waiter.resume(outcome)

@@ -60,7 +60,7 @@ class ServerLimiter(BaseLimiter):
         self.accepted_at = -inf  # when the last call that the server accepted was sent
         self._untried = not server.trust_windows  # no crowd has waited for a window yet
         self.has_hook = self._hook is not None
-        self._local_and_connections = (*self._local, CONNECTIONS)
+        self._local_and_connections = (*self._local, *CONNECTIONS.limits_for(name))
         self._waits: set[Future[Any]] = set()  # what `interrupt` ends
 
     def demand(

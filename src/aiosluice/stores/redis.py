@@ -89,8 +89,9 @@ def _decision(take: Take, answer: Any, now: float) -> Granted | Denied | None:
     if isinstance(answer, list):
         marked, delay, *seen = answer
         return Granted(now if marked else 0, delay, Seen(*seen))
-    quota = take.reservation.quotas.all[answer.pop("position")]
-    return Denied(quota, **_numbers(answer))
+    quotas = take.reservation.quotas.all
+    answer["short"] = tuple([quotas[position] for position in answer["short"]])
+    return Denied(quotas[answer.pop("position")], **_numbers(answer))
 
 
 class RedisStore(SharedStore):
@@ -239,10 +240,11 @@ class _Connection:
                     wanted.reserved,
                     False if wanted.headroom is None else wanted.headroom,
                     waited,
-                    wanted.starving,
+                    [quota in claims for quota in wanted.quotas.all] if claims else (),
+                    claim_for,
                     lead,
                 )
-                for id, wanted, waited, pinned, lead in takes
+                for id, wanted, waited, claims, claim_for, pinned, lead in takes
             ],
             "quotas": [
                 {
@@ -258,8 +260,8 @@ class _Connection:
         now = float(answer["now"])
         decisions = [_decision(*pair, now) for pair in zip(takes, answer["decisions"], strict=True)]
         states = [_state(*pair) for pair in zip(reads, answer["states"], strict=True)]
-        births = dict(zip(meters, answer["births"], strict=True))
-        return StepResult(now, answer["born"], births, decisions, states)
+        generations = dict(zip(meters, answer["births"], strict=True))
+        return StepResult(now, answer["born"], generations, decisions, states)
 
     def _quota(self, quota: Quota, meter: int, pinned: bool) -> dict[str, Any]:
         entry = self._store.entry("", quota, 0, pinned=pinned)
