@@ -95,7 +95,7 @@ class Block:
         waits = (
             fill.began + due - now
             for window in PROBED_WINDOWS
-            if now - self.began > LEAST_BLOCK * window
+            if now - min(self.began, fill.nearly_done) > LEAST_BLOCK * window
             for due in ((NEARLY + 0.02) * window, 1.005 * window, 1.005 * window + lag)
         )
         return next((left for left in waits if 0 < left < 1.3 * wait), wait)
@@ -103,8 +103,9 @@ class Block:
     def window(self, fill: Fill, recovered: float) -> float | None:
         """The round window that the server waited out, from the beginning of the fill."""
         held, free, lag = self.until - fill.began, recovered - fill.began, fill.lag(self.last.size)
+        rested = recovered - min(self.began, fill.nearly_done)
         for window in ROUND_WINDOWS if self.last.asked else PROBED_WINDOWS:
-            if fill.requests < LEAST_BURST or recovered - self.began < LEAST_BLOCK * window:
+            if fill.requests < LEAST_BURST or rested < LEAST_BLOCK * window:
                 return None
             probed_closely = NEARLY * window <= held and free <= 1.1 * window + lag
             if (

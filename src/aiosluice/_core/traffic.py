@@ -33,6 +33,11 @@ class Fill(NamedTuple):
     tokens: float
     samples: list[Sample]  # this process's part
 
+    @property
+    def nearly_done(self) -> float:
+        """When all but a last trickle of its calls had been made."""
+        return self.samples[len(self.samples) * 19 // 20].at
+
     def lag(self, tokens: float) -> float:
         """How long it took to use so many. A window frees them that much after its first call."""
         for sample in self.samples:
@@ -90,15 +95,16 @@ class Traffic:
     def refused_since(self, time: float) -> int:
         return sum(at > time for at in self._refused)
 
-    def fill(self, full_at: float, end: float, total: float) -> Fill | None:
+    def fill(self, full_at: float, end: float, total: float, least: int = 1) -> Fill | None:
         """The calls since the last rest before `full_at` that is long beside the time until `end`.
 
-        `total` is how many calls all processes have sent, without the refused ones.
+        `total` is how many calls all processes have sent, without the refused ones. The fill has at
+        least `least` of our calls, if we have made so many.
         """
         samples = self._samples
         if not samples:
             return None
-        first, shortest = len(samples) - 1, max(SHORTEST_REST, 2 * self.latency)
+        first, shortest = max(0, len(samples) - least), max(SHORTEST_REST, 2 * self.latency)
         while first:
             sample, rest = samples[first], samples[first].at - samples[first - 1].at
             if sample.sent <= full_at and rest > max(shortest, (end - sample.at) / 4):
