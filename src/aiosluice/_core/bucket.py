@@ -10,7 +10,10 @@ _TICK = 1e-6  # seconds. A shared store's times are epoch times, which are no mo
 
 @dataclass(slots=True)
 class Bucket:
-    """Invariant: the level is `level` until `since`, and from then on drains at `rate` down to 0."""
+    """Invariant: the level is `level` until `since`, and from then on drains at `rate` down to 0.
+
+    A level below 0 is a credit, which stays until a call uses it.
+    """
 
     level: float = 0
     since: float = 0
@@ -28,18 +31,18 @@ class Bucket:
         over = self.level - level
         return self.since + over / self.rate - now if over > _EPSILON else 0
 
-    def add(self, amount: float, now: float, rate: float, delay: float) -> None:
-        """A bucket that was empty begins to drain after `delay`.
+    def add(self, amount: float, now: float, rate: float, margin: float, slack: float) -> None:
+        """A bucket that was empty begins to drain after `margin`, for the way to the server.
 
-        A positive delay is a margin for the call's way to the server. A negative one lets a call
-        that comes a little late keep its turn.
+        The call counts as if it had come up to `slack` earlier, but not before the bucket emptied.
+        So a timer that rings late does not put off the turns that follow.
         """
         level = self.level_at(now)
         if level > max(_EPSILON, self.rate * _TICK):
-            self.since = max(self.since, now)
+            begins = now
         else:
-            self.since = max(self.empty_at(), now + delay) if delay < 0 else now + delay
-        self.level, self.rate = level + amount, rate
+            begins = min(now, max(self.empty_at(), now - slack)) + margin
+        self.level, self.since, self.rate = level + amount, max(self.since, begins), rate
 
     def correct(self, amount: float, now: float, *, keep_credit: bool) -> None:
         """With `keep_credit`, a refund of what has drained already is kept for the next call."""

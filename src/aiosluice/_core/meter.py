@@ -22,6 +22,7 @@ PROBE_INTERVAL = 1.0  # seconds before a second probe is sent, if the first is s
 REMEMBER = 900.0  # seconds for which an idle meter keeps what it has learned
 PEAK_WINDOWS = 3  # for how many windows a large foreground call widens the headroom
 TIMER_SLACK = 0.002  # a learned pace makes up for a timer that rang this late
+SHORT_TURN = 0.008  # seconds; a loop's timers are too coarse to keep a shorter gap between calls
 
 
 @dataclass(slots=True)
@@ -90,8 +91,9 @@ class Meter(ABC):
         learned, limit = self.learned, self.limit_for(quota)
         if amount > (quota.burst or limit):
             return Denied(quota, "never", quota.burst or limit, inf, inf)
-        if quota.burst:
-            return None
+        if quota.burst:  # no turn is booked ahead of a call that has a claim
+            turn = self.check_turn(quota, amount + claimed, headroom, now) if claimed else None
+            return turn and turn._replace(least_wait=0)
         if learned and now < learned.paused_until:
             wait = learned.paused_until - now
             return Denied(quota, "server", limit, wait, wait)
@@ -161,10 +163,12 @@ class Meter(ABC):
             if amount >= 0.9 * self.peak:
                 self.peak_until = now + PEAK_WINDOWS * self.per
         if quota.burst and quota.per:
-            self.bucket = self.bucket or Bucket(since=now)
-            self.bucket.add(amount, now, self.limit_for(quota) / quota.per, quota.margin)
+            bucket = self.bucket = self.bucket or Bucket(since=-inf)
+            rate = self.limit_for(quota) / quota.per
+            slack = _slack(quota.burst / rate, quota.margin, now - bucket.empty_at())
+            bucket.add(amount, now, rate, quota.margin, slack)
         elif self.bucket:
-            self.bucket.add(amount, now, self.bucket.rate, -TIMER_SLACK)
+            self.bucket.add(amount, now, self.bucket.rate, 0, TIMER_SLACK)
         if quota.probe and self.learned is None:
             self.learned = Learned(expires=now + REMEMBER, remaining=0, cap=0)
         if self.learned and self.learned.probe_at <= now:
@@ -242,6 +246,17 @@ class Meter(ABC):
         paused = max(0, learned.paused_until - now)
         open = min(self.open, used)
         return MeterState(id, used, self.pinned, open, paused=paused, now=now, learned=learned)
+
+
+def _slack(refill_time: float, margin: float, late: float) -> float:
+    """How much of a call's lateness a declared bucket makes up for.
+
+    Making up for more than the margin puts the next call too close to this one. That is done only
+    where the turns are so short that the rate could not be kept otherwise.
+    """
+    if late > SHORT_TURN:  # no timer explains it: the bucket was idle
+        return 0
+    return late if refill_time < SHORT_TURN else min(late, margin / 2)
 
 
 def seen(server: Meter, server_tokens: Meter | None) -> Seen:

@@ -5,7 +5,7 @@
 -- budget's index. Any of them may have been evicted or overwritten. A meter that is not whole
 -- begins anew.
 local INF, EPSILON, TICK, LAST_SECOND = 1e300, 1e-9, 1e-6, 1e15
-local PROBE_INTERVAL, REMEMBER, PEAK_WINDOWS, TIMER_SLACK = 1, 900, 3, 0.002
+local PROBE_INTERVAL, REMEMBER, PEAK_WINDOWS, TIMER_SLACK, SHORT_TURN = 1, 900, 3, 0.002, 0.008
 local CLAIM_AFTER, CLAIM_FOR, FARTHEST, PAGE_ENTRIES = 0.2, 0.25, 512, 2000
 local call, min, max, pack, unpacked = redis.call, math.min, math.max, cmsgpack.pack, cmsgpack.unpack
 local step = cjson.decode(ARGV[1])
@@ -29,8 +29,8 @@ local function new_learned()
     allowed = INF, window = 0, pace = INF, in_flight = INF, lesson = "" }
 end
 
-local function new_bucket()
-  return { level = 0, since = now, rate = 1 }
+local function new_bucket(since)
+  return { level = 0, since = since or now, rate = 1 }
 end
 
 local function is_like(value, example)
@@ -187,10 +187,15 @@ local function time_until(b, level)
   return b.level - level > EPSILON and b.since + (b.level - level) / b.rate - now or 0
 end
 
-local function add_to_bucket(b, amount, at, rate, delay)
-  local level = level_at(b, at)
-  b.since = level > max(EPSILON, b.rate * TICK) and max(b.since, at) or delay < 0 and max(empty_at(b), at + delay) or at + delay
-  b.level, b.rate = level + amount, rate
+local function add_to_bucket(b, amount, at, rate, margin, slack)
+  local level, begins = level_at(b, at), at
+  if level <= max(EPSILON, b.rate * TICK) then begins = min(at, max(empty_at(b), at - slack)) + margin end
+  b.level, b.since, b.rate = level + amount, max(b.since, begins), rate
+end
+
+local function slack(refill_time, margin, late)
+  if late > SHORT_TURN then return 0 end
+  return refill_time < SHORT_TURN and late or min(late, margin / 2)
 end
 
 local function correct_bucket(m, reserved, used)
@@ -220,11 +225,23 @@ local function denied(cause, limit, wait, least_wait)
   return { cause = cause, limit = limit, wait = wait, least_wait = least_wait }
 end
 
+local function check_turn(m, quota, amount, headroom)
+  if not m.bucket then return nil end
+  local room = quota.burst > 0 and quota.burst - amount or 0
+  if headroom and headroom * quota.burst <= room then room = room - headroom * quota.burst end
+  local wait = time_until(m.bucket, room)
+  if wait <= 0 then return nil end
+  return denied(quota.burst > 0 and "count" or "learned", limit_for(m, quota), wait, quota.unit == 1 and wait or 0)
+end
+
 local function check(m, quota, amount, headroom, claimed)
   local learned, limit = m.learned, limit_for(m, quota)
   local most = quota.burst > 0 and quota.burst or limit
   if amount > most then return denied("never", most, INF, INF) end
-  if quota.burst > 0 then return nil end
+  if quota.burst > 0 then
+    local turn = claimed > 0 and check_turn(m, quota, amount + claimed, headroom)
+    return turn and denied(turn.cause, limit, turn.wait, 0) or nil
+  end
   if learned and now < learned.paused_until then
     return denied("server", limit, learned.paused_until - now, learned.paused_until - now)
   end
@@ -245,25 +262,17 @@ local function check(m, quota, amount, headroom, claimed)
   end
 end
 
-local function check_turn(m, quota, amount, headroom)
-  if not m.bucket then return nil end
-  local room = quota.burst > 0 and quota.burst - amount or 0
-  if headroom and headroom * quota.burst <= room then room = room - headroom * quota.burst end
-  local wait = time_until(m.bucket, room)
-  if wait <= 0 then return nil end
-  return denied(quota.burst > 0 and "count" or "learned", limit_for(m, quota), wait, quota.unit == 1 and wait or 0)
-end
-
 local function note_grant(m, quota, amount, headroom, at)
   if not headroom and m.per and quota.headroom > 0 and amount > max(1, quota.headroom * m.limit) then
     if at >= m.peak_until or amount > m.peak then m.peak = amount end
     if amount >= 0.9 * m.peak then m.peak_until = at + PEAK_WINDOWS * m.per end
   end
   if quota.burst > 0 then
-    m.bucket = m.bucket or new_bucket()
-    add_to_bucket(m.bucket, amount, at, limit_for(m, quota) / m.per, quota.margin)
+    m.bucket = m.bucket or new_bucket(0)
+    local rate = limit_for(m, quota) / m.per
+    add_to_bucket(m.bucket, amount, at, rate, quota.margin, slack(quota.burst / rate, quota.margin, at - empty_at(m.bucket)))
   elseif m.bucket then
-    add_to_bucket(m.bucket, amount, at, m.bucket.rate, -TIMER_SLACK)
+    add_to_bucket(m.bucket, amount, at, m.bucket.rate, 0, TIMER_SLACK)
   end
   if quota.probe and not m.learned then
     m.learned = new_learned()
@@ -350,10 +359,12 @@ end
 local meters = {}
 
 -- The call that has been blocked longest, in any process, has room kept for it.
-local function check_take(m, quota, id, amount, headroom, waited, starving)
+local function check_take(m, quota, id, amount, headroom, waited, starving, lead)
   local claim, rank = m.claim, now - waited + (headroom and 1e9 or 0)
   local outranked = claim and now < claim.expires and claim.id ~= id and claim.rank < rank
   local denial = check(m, quota, amount, headroom, outranked and claim.amount or 0)
+  local turn = quota.burst > 0 and check_turn(m, quota, amount, headroom)
+  if turn and turn.wait > lead then denial = denial or turn end
   local blocked = denial and denial.cause ~= "never" and waited >= CLAIM_AFTER
   if (blocked or (starving and m.per)) and not outranked then
     m.claim = { id = id, amount = amount, rank = rank, expires = now + CLAIM_FOR }
@@ -380,7 +391,8 @@ local function decide(quotas, id, amounts, headroom, waited, starving, lead)
   if wanted[1] and call("HEXISTS", meters[wanted[1].meter].hash, id) == 1 then return { true, 0 } end
   for _, quota in ipairs(wanted) do
     local m, amount = meters[quota.meter], amounts[quota.unit]
-    local denial, turn = check_take(m, quota, id, amount, headroom, waited, starving), check_turn(m, quota, amount, headroom)
+    local denial = check_take(m, quota, id, amount, headroom, waited, starving, lead)
+    local turn = check_turn(m, quota, amount, headroom)
     if turn and turn.wait > lead then denial = denial or turn elseif turn then delay = max(delay, turn.wait) end
     if denial and (not longest or is_longer(denial, longest)) then longest, denial.position = denial, quota.position end
   end
