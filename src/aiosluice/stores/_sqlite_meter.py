@@ -110,6 +110,9 @@ class SQLiteMeter(Meter):
         own_rank = now - take.waited + (0 if headroom is None else 1e9)
         outranked = now < until and owner != take.id and rank < own_rank
         denied = self.check(quota, amount, headroom, now, claimed if outranked else 0)
+        turn = self.check_turn(quota, amount, headroom, now) if quota.burst else None
+        if turn and turn.wait > take.lead:
+            denied = denied or turn
         blocked = denied and denied.cause != "never" and take.waited >= CLAIM_AFTER
         if (blocked or (reservation.starving and self.per)) and not outranked:
             self.claim = take.id, amount, own_rank, now + CLAIM_FOR
