@@ -12,7 +12,7 @@ from .._core.runtime import clock, fork_aware, running_loop
 from ..stores import Store
 from ..stores._layout import key_digest
 
-BUCKET_MARGIN = 0.03  # of the time that one unit takes to refill
+BUCKET_MARGIN = 0.03  # of the time that a whole burst takes to refill
 LEAST_SERVER_MARGIN = 0.05  # a request's way to the server does not shorten with the window
 
 
@@ -99,7 +99,7 @@ class QuotaCache:
             return quota
         if limit.burst:
             quota.burst, quota.ordinary = float(limit.burst), 0
-            usual_margin = min(1, BUCKET_MARGIN * per / size)
+            usual_margin = min(1, BUCKET_MARGIN * quota.burst * per / size)
         else:
             usual_margin = min(1, max(per / 100, 0 if http is None else LEAST_SERVER_MARGIN))
             quota.refundable, quota.headroom = limit.unit != "requests", self._headroom
