@@ -7,7 +7,7 @@ from math import inf
 from numbers import Real
 from typing import ClassVar, NamedTuple
 
-from .text import describe
+from .text import describe, figure
 
 
 class Scope(NamedTuple):
@@ -71,14 +71,17 @@ class Rate:
     def __post_init__(self) -> None:
         _check_limit(self)
         check_number("per", self.per, zero=False)
+        if isinstance(self.burst, bool):
+            raise TypeError("burst must be the number of units that may go at once, not a bool")
         if self.burst is not None:
             check_number("burst", self.burst, zero=False)
-            check_number("limit", self.limit, zero=False)
+            check_number("limit", self.limit, zero=False)  # an unknown limit cannot refill
         if self.default is not None:
             check_number("default", self.default)
 
     def __str__(self) -> str:
-        return describe(self.limit, self.unit, self.per)
+        at_once = f", {figure(self.burst)} at once" if self.burst else ""
+        return describe(self.limit, self.unit, self.per) + at_once
 
 
 @dataclass(frozen=True)

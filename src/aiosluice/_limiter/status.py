@@ -41,13 +41,14 @@ class LimitStatus:
     learned: str | None = None  # in words, such as "50 requests per 5 s"
     rate: float = inf  # units a second
     in_flight: float = inf  # requests at once
+    server_unit: str = "requests"  # what an "allowance" row counts
 
     def __str__(self) -> str:
         size = f" of {figure(self.limit)}" if self.limit < inf else ""
         span = f"per {figure(self.per)} s" if self.per else "at a time"
         parts = [f"{figure(self.used)}{size} {self.unit} {span}"]
         if self.unit == SERVER_UNIT:
-            parts = [f"{figure(self.used)} requests awaiting a reply"]
+            parts = [f"{figure(self.used)} {self.server_unit} awaiting a reply"]
             parts += [f"learned: {self.learned}"] if self.learned else []
         elif self.burst:
             parts = [f"{figure(self.limit)} {self.unit} {span}, {figure(self.used)} yet to refill"]
@@ -117,7 +118,10 @@ async def report(
             add([MeterState(id)])
         if id in rows:
             rows[id] = _with_backlog(rows[id], backlog)
-    idle = [LimitStatus(lim.unit, lim.per or 0, "", lim.limit) for lim in unused.values()]
+    idle = [
+        LimitStatus(limit.unit, limit.per or 0, "", limit.limit, burst=bool(limit.burst))
+        for limit in unused.values()
+    ]
     return _status(budget, [*rows.values(), *idle])
 
 
@@ -166,12 +170,12 @@ def _row(state: MeterState, limit: float) -> LimitStatus:
         [f"{figure(float(f'{learned.pace:.3g}'))} {id.unit} a second"] if learned.pace < inf else []
     )
     shown += [describe(learned.in_flight, id.unit, None)] if learned.in_flight < inf else []
-    awaiting = state.pinned if id.unit == "requests" else 0
     return replace(
         row,
         unit=SERVER_UNIT,
-        used=awaiting,
-        reserved=awaiting,
+        server_unit=id.unit,
+        used=state.pinned,
+        reserved=state.pinned,
         learned=", ".join(shown) or None,
         rate=learned.allowed / learned.window if learned.window else learned.pace,
         in_flight=learned.in_flight,
