@@ -17,6 +17,7 @@ class Reading(NamedTuple):
     window: float | None = None  # the limit's period in seconds, if it is known
     refills: bool = False  # `reset` is the time until full, and so no retry delay
     bucket: str | None = None  # the server's name for this limit, where routes have different ones
+    dated: bool = False  # the server gave `reset` as a point in time
 
 
 class Feedback(NamedTuple):
@@ -48,6 +49,7 @@ class Remaining(NamedTuple):
     remaining: float
     reset: float
     limit: float  # 0 if it did not say
+    unpinned: float = 0  # the call's amount, if its window began with this reply
 
 
 class Answered(NamedTuple):
