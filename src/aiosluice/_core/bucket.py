@@ -31,17 +31,15 @@ class Bucket:
         over = self.level - level
         return self.since + over / self.rate - now if over > _EPSILON else 0
 
-    def add(self, amount: float, now: float, rate: float, margin: float, slack: float) -> None:
-        """A bucket that was empty begins to drain after `margin`, for the way to the server.
+    def add(self, amount: float, now: float, rate: float, delay: float) -> None:
+        """A bucket that was empty begins to drain after `delay`, but not before it emptied.
 
-        The call counts as if it had come up to `slack` earlier, but not before the bucket emptied.
-        So a timer that rings late does not put off the turns that follow.
+        A positive delay is a margin for the call's way to the server. A negative one makes up for
+        a timer that rang late, so that the turns which follow are not put off.
         """
         level = self.level_at(now)
-        if level > max(_EPSILON, self.rate * _TICK):
-            begins = now
-        else:
-            begins = min(now, max(self.empty_at(), now - slack)) + margin
+        is_empty = level <= max(_EPSILON, self.rate * _TICK)
+        begins = max(self.empty_at(), now + delay) if is_empty else now
         self.level, self.since, self.rate = level + amount, max(self.since, begins), rate
 
     def correct(self, amount: float, now: float, *, keep_credit: bool) -> None:

@@ -55,8 +55,8 @@ class Rate:
     give one. An `assumed` limit is a guess that the server's own figure replaces; any other is only
     ever lowered by it.
 
-    With `burst`, there is no window: the limit refills evenly, and at most `burst` units go at once.
-    `burst=1` spaces calls out.
+    With `burst`, there is no window: the limit refills evenly, and at most `burst` units go at
+    once. `burst=1` spaces calls out.
     """
 
     limit: float

@@ -139,7 +139,7 @@ class Meter(ABC):
         return Denied(quota, cause, self.limit_for(quota), wait, 0 if quota.unit else wait)
 
     def _under_cap(self) -> float:
-        """What `cap` bounds. A learned window is our own guess, and no part of the server's word."""
+        """What `cap` bounds. The entries of a learned window are only our own guess."""
         return self.pinned if self.learned and self.learned.window else self.used
 
     def _room_to_leave(
@@ -165,10 +165,10 @@ class Meter(ABC):
         if quota.burst and quota.per:
             bucket = self.bucket = self.bucket or Bucket(since=-inf)
             rate = self.limit_for(quota) / quota.per
-            slack = _slack(quota.burst / rate, quota.margin, now - bucket.empty_at())
-            bucket.add(amount, now, rate, quota.margin, slack)
+            delay = _drain_delay(quota, amount, rate, max(0, now - bucket.empty_at()))
+            bucket.add(amount, now, rate, delay)
         elif self.bucket:
-            self.bucket.add(amount, now, self.bucket.rate, 0, TIMER_SLACK)
+            self.bucket.add(amount, now, self.bucket.rate, -TIMER_SLACK)
         if quota.probe and self.learned is None:
             self.learned = Learned(expires=now + REMEMBER, remaining=0, cap=0)
         if self.learned and self.learned.probe_at <= now:
@@ -178,15 +178,12 @@ class Meter(ABC):
     def learn(self, update: Update, now: float, mark_now: float) -> None:
         """`mark_now` is later than the mark of every grant so far, and of none to come."""
         if isinstance(update, Spent) and self.per is not None:
-            return self._correct_bucket(update, now)
+            self._correct_bucket(update, now)
+            return
         learned = self.learned = self.learned or Learned()
         match update:
-            case Remaining(mark, remaining, reset, limit):
-                learned.announced = limit or learned.announced
-                # A call sent after the last reading is surely newer. Of others, believe the lowest.
-                if mark >= learned.heard_at or remaining < learned.remaining:
-                    self._set_remaining(learned, remaining, stated=True)
-                    learned.heard_at, learned.probe_at = mark_now, now + reset
+            case Remaining():
+                self._hear(learned, update, now, mark_now)
             case Answered(mark, success):
                 if learned.stated and learned.remaining >= 1:
                     self._set_remaining(learned, learned.remaining - 1, stated=True)
@@ -206,6 +203,20 @@ class Meter(ABC):
                 self._restrict(learned, update, now)
         last_use = max(now, learned.probe_at, learned.paused_until)
         learned.expires = last_use + max(REMEMBER, 4 * (self.per or learned.window))
+
+    def _hear(self, learned: Learned, said: Remaining, now: float, mark_now: float) -> None:
+        """A call sent after the last reading is surely newer. Of others, believe the lowest.
+
+        The same figure twice means that room came back in between, so the earlier reset is past.
+        """
+        learned.announced = said.limit or learned.announced
+        is_lowest = said.remaining < learned.remaining or 0 < said.remaining == learned.remaining
+        if said.mark >= learned.heard_at or is_lowest:
+            self._set_remaining(learned, said.remaining, stated=True)
+            learned.heard_at, learned.probe_at = mark_now, now + said.reset
+        elif self.per:  # the figure that we believe had counted this call already
+            most = said.remaining + self.used - self.pinned
+            learned.cap = max(learned.cap, min(learned.cap + said.unpinned, most))
 
     def _correct_bucket(self, spent: Spent, now: float) -> None:
         if self.bucket and spent.used != spent.reserved:
@@ -248,15 +259,17 @@ class Meter(ABC):
         return MeterState(id, used, self.pinned, open, paused=paused, now=now, learned=learned)
 
 
-def _slack(refill_time: float, margin: float, late: float) -> float:
-    """How much of a call's lateness a declared bucket makes up for.
+def _drain_delay(quota: Quota, amount: float, rate: float, late: float) -> float:
+    """For a declared bucket that emptied `late` seconds ago: the margin, less what is made up for.
 
     Making up for more than the margin puts the next call too close to this one. That is done only
     where the turns are so short that the rate could not be kept otherwise.
     """
     if late > SHORT_TURN:  # no timer explains it: the bucket was idle
-        return 0
-    return late if refill_time < SHORT_TURN else min(late, margin / 2)
+        return quota.margin
+    if quota.burst / rate < SHORT_TURN:
+        return quota.margin * amount / quota.burst - late
+    return quota.margin - min(late, quota.margin / 2)
 
 
 def seen(server: Meter, server_tokens: Meter | None) -> Seen:

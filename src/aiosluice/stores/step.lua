@@ -187,15 +187,16 @@ local function time_until(b, level)
   return b.level - level > EPSILON and b.since + (b.level - level) / b.rate - now or 0
 end
 
-local function add_to_bucket(b, amount, at, rate, margin, slack)
-  local level, begins = level_at(b, at), at
-  if level <= max(EPSILON, b.rate * TICK) then begins = min(at, max(empty_at(b), at - slack)) + margin end
+local function add_to_bucket(b, amount, at, rate, delay)
+  local level = level_at(b, at)
+  local begins = level <= max(EPSILON, b.rate * TICK) and max(empty_at(b), at + delay) or at
   b.level, b.since, b.rate = level + amount, max(b.since, begins), rate
 end
 
-local function slack(refill_time, margin, late)
-  if late > SHORT_TURN then return 0 end
-  return refill_time < SHORT_TURN and late or min(late, margin / 2)
+local function drain_delay(quota, amount, rate, late)
+  if late > SHORT_TURN then return quota.margin end
+  if quota.burst / rate < SHORT_TURN then return quota.margin * amount / quota.burst - late end
+  return quota.margin - min(late, quota.margin / 2)
 end
 
 local function correct_bucket(m, reserved, used)
@@ -270,9 +271,9 @@ local function note_grant(m, quota, amount, headroom, at)
   if quota.burst > 0 then
     m.bucket = m.bucket or new_bucket(0)
     local rate = limit_for(m, quota) / m.per
-    add_to_bucket(m.bucket, amount, at, rate, quota.margin, slack(quota.burst / rate, quota.margin, at - empty_at(m.bucket)))
+    add_to_bucket(m.bucket, amount, at, rate, drain_delay(quota, amount, rate, max(0, at - empty_at(m.bucket))))
   elseif m.bucket then
-    add_to_bucket(m.bucket, amount, at, m.bucket.rate, 0, TIMER_SLACK)
+    add_to_bucket(m.bucket, amount, at, m.bucket.rate, -TIMER_SLACK)
   end
   if quota.probe and not m.learned then
     m.learned = new_learned()
@@ -289,11 +290,14 @@ end
 
 local updates, kept = {}, 0
 
-function updates.remaining(m, learned, mark, remaining, reset, limit)
+function updates.remaining(m, learned, mark, remaining, reset, limit, unpinned)
   if limit > 0 then learned.announced = limit end
-  if mark >= learned.heard_at or remaining < learned.remaining then
+  local is_lowest = remaining < learned.remaining or (remaining > 0 and remaining == learned.remaining)
+  if mark >= learned.heard_at or is_lowest then
     set_remaining(m, remaining, true)
     learned.heard_at, learned.probe_at = now, now + reset
+  elseif m.per then
+    learned.cap = max(learned.cap, min(learned.cap + unpinned, remaining + m.used - m.pinned))
   end
 end
 
