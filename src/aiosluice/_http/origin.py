@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache
 from math import inf
@@ -10,7 +10,6 @@ from time import monotonic
 
 from yarl import URL
 
-from .._core.quota import MeterId
 from .._core.recent import Recent
 from .._core.runtime import log
 from .._limiter import LONGEST_PAUSE, LimiterOptions, Server, ServerLimiter, Status
@@ -18,6 +17,7 @@ from ..providers import Provider, Retry, Tokens
 from ..providers._estimator import Estimator
 from ..providers._fitting import Fit
 from ..stores import Store
+from .readings import Readings
 from .resets import ResetClock
 from .routes import Routes
 from .streaks import FailureStreaks
@@ -36,7 +36,7 @@ class History:
         self.fits: Recent[str | None, Fit] = Recent()
         self.streaks = FailureStreaks()
         self.routes = Routes()
-        self.resets: Recent[tuple[MeterId, str | None], ResetClock] = Recent()
+        self.resets: Recent[Hashable, ResetClock] = Recent()
         self.repeats = self.repeated_tokens = 0
         self._warnings: set[str] = set()
 
@@ -54,15 +54,14 @@ class Origin:
         store: Store,
         retry: Retry,
         options: LimiterOptions,
-        *,
-        probe: bool = True,
     ) -> None:
         name, rules = f"{provider.name} at {origin}", provider.tokens
         self.provider, self.store, self.retry = provider, store, retry
         late_windows = bool(rules and rules.restamp)
-        server = Server(provider.scope, probe, bool(rules), late_windows, provider.shrinks)
+        server = Server(provider.scope, True, bool(rules), late_windows, provider.shrinks)
         self.limiter = ServerLimiter(provider.limits, store, name, server, options)
         self.history = store.in_process((History, name), History)
+        self.readings = Readings(provider, self.limiter, self.history.routes, self.history.resets)
         units = self.limiter.units
         self.default_amounts = units.overlay(units.defaults, rules.reserve(0, 0) if rules else {})
         self.endpoint = lru_cache(256)((rules or Tokens()).endpoint)

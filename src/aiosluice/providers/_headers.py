@@ -32,7 +32,8 @@ _FAMILIES = [
     ("tokens", "anthropic-ratelimit-input-tokens-{}", True),
     ("output_tokens", "anthropic-ratelimit-output-tokens-{}", True),
 ]
-_PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "month": 30 * 86_400}
+# The likeliest first.
+PERIODS = {"minute": 60, "second": 1, "hour": 3600, "day": 86_400, "month": 30 * 86_400}
 
 
 class _Names(NamedTuple):
@@ -58,7 +59,7 @@ _NAMES = {
         unit, f"x-ratelimit-{{}}-{word}-{period}", False, window
     )
     for word, unit in (("requests", "requests"), ("req", "requests"), ("tokens", "tokens"))
-    for period, window in _PERIODS.items()
+    for period, window in PERIODS.items()
 }
 
 
@@ -76,6 +77,16 @@ def _instant(text: str) -> float | None:
     return None
 
 
+def _delay(text: str) -> float | None:
+    """Seconds, as in `12` or `6m0s`. None for anything else, such as an epoch time."""
+    if (value := number(text)) is not None:
+        return value if value < 1e9 else None
+    if parts := _DURATION.fullmatch(text):
+        sizes = zip(parts.groups(), (3600, 60, 1, 0.001), strict=True)
+        return sum(float(count or 0) * size for count, size in sizes)
+    return None
+
+
 def seconds(text: str | None, headers: Headers, wall: float) -> float | None:
     """The wait that a delay, duration, date or epoch time stands for.
 
@@ -84,13 +95,10 @@ def seconds(text: str | None, headers: Headers, wall: float) -> float | None:
     text = (text or "").strip()
     if not 0 < len(text) <= 100:
         return None
-    value = number(text)
-    if value is None and (parts := _DURATION.fullmatch(text)):
-        value = sum(
-            float(n or 0) * s for n, s in zip(parts.groups(), (3600, 60, 1, 0.001), strict=True)
-        )
-    elif value is None or value >= 1e9:
-        moment = _instant(text) if value is None else value / 1000 if value >= 1e12 else value
+    value = _delay(text)
+    if value is None:
+        epoch = number(text)
+        moment = _instant(text) if epoch is None else epoch / 1000 if epoch >= 1e12 else epoch
         if moment is None:
             return None
         value = max(0, moment - (_instant(headers.get("date", "")[:100]) or wall))
@@ -135,22 +143,8 @@ def _reading(
     refills = names.refills and number(text) is None
     window = names.window or number(headers.get(names.period)) or None
     window = window or next((w for q, w in _policies(headers).values() if q == limit), None)
-    if refills and not window and reset is not None and limit and remaining < limit:
-        error = 2 if ":" in text else 0.01 if "." in text or text.endswith("ms") else 1
-        window = _refill_period(limit / (limit - remaining), reset, error)
-    return Reading(names.unit, remaining, limit, reset, window, refills)
-
-
-def _refill_period(parts: float, reset: float, error: float) -> float | None:
-    """The period of a limit that refills one part in `reset` seconds, give or take `error`.
-
-    None if it may be a minute among others, for the provider to say.
-    """
-    low, high = (reset - error) * parts / 2, (reset + error) * parts * 2
-    fitting = [period for period in _PERIODS.values() if low <= period <= high]
-    if 60 in fitting and len(fitting) > 1:
-        return None
-    return min(fitting, default=reset * parts) or None
+    dated = reset is not None and _delay(text) is None
+    return Reading(names.unit, remaining, limit, reset, window, refills, dated=dated)
 
 
 def _structured(headers: Headers, name: str, kind: str) -> Any:
