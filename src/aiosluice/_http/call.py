@@ -5,14 +5,12 @@ from __future__ import annotations
 import json
 import random
 import time
-from collections.abc import Sequence
 from math import inf
 from typing import Generic, TypeVar
 
 from .._core.errors import NeverFits, SluiceError
 from .._core.feedback import Feedback, Reading
 from .._core.limits import Scope
-from .._core.quota import Quota
 from .._core.runtime import clock
 from .._limiter import LONGEST_PAUSE, Grant, next_rank
 from ..providers import Reply, Request
@@ -23,7 +21,6 @@ from .failure import Failure, json_object
 from .options import CallOptions
 from .origin import Origin, closed
 from .pricing import Pricing
-from .resets import ResetClock
 from .retry import Decision, decide
 from .sender import IDEMPOTENT, Sender
 
@@ -80,7 +77,7 @@ class Call(Generic[R]):
         limiter, pricing, options = self._origin.limiter, self.pricing, self.options
         headroom = (options.headroom or limiter.headroom) if options.background else None
         while True:
-            scope = self._routed_scope() if self._origin.history.routes else self.scope
+            scope = self._origin.readings.scope_of(self.request, self.scope)
             demand = limiter.demand(scope, pricing.amounts(), pricing.offer, headroom)
             pricing.check()
             if pricing.unbounded:
@@ -97,15 +94,12 @@ class Call(Generic[R]):
             finally:
                 if self.max_wait:
                     self._spend(clock() - began)
-            if self._origin.history.routes and self._routed_scope() != scope:
+            if self._origin.readings.scope_of(self.request, self.scope) != scope:
                 grant.cancel()  # while it waited, a reply told which bucket its route is in
                 continue
             if limiter.has_hook:
                 limiter.emit("admitted", pricing.model, grant.reserved, seconds=clock() - began)
             return Attempt(self._origin, pricing, grant)
-
-    def _routed_scope(self) -> Scope:
-        return self.scope._replace(bucket=self._origin.history.routes.bucket_of(self.request))
 
     async def _try(self, attempt: Attempt) -> R | None:
         """The response for the caller, or None if the call must go round again."""
@@ -120,7 +114,9 @@ class Call(Generic[R]):
         try:
             status, headers = sender.head(response)
             if readings := self._origin.provider.readings(headers, time.time()):
-                readings = self._completed(readings, attempt.grant, status)
+                readings = self._origin.readings.complete(
+                    readings, self.request, attempt.grant, status
+                )
             failure = (
                 await self._judge(response, status, headers, readings) if status >= 400 else None
             )
@@ -157,26 +153,6 @@ class Call(Generic[R]):
             raise
         return body
 
-    def _completed(self, readings: list[Reading], grant: Grant, status: int) -> list[Reading]:
-        """The readings, with what the provider and earlier replies tell of their periods."""
-        history, usual, completed = self._origin.history, self._origin.provider.window, []
-        for reading in readings:
-            if usual and not reading.window and (reading.reset or 0) <= 1.1 * usual + 2:
-                reading = reading._replace(window=usual)
-            if reading.unit == "requests" and reading.limit and not reading.refills:
-                name = grant.server_id, reading.bucket
-                resets = history.resets.get(name) or history.resets.add(name, ResetClock())
-                reading = resets.refine(reading, clock(), refused=status in (403, 429))
-            completed.append(reading)
-        return completed
-
-    def _route(self, readings: Sequence[Reading]) -> Quota | None:
-        """The meter of the bucket that a reply names."""
-        if not (readings and readings[0].bucket):
-            return None
-        self._origin.history.routes.note(self.request, readings[0].bucket)
-        return self._origin.limiter.quotas(self._routed_scope()).route
-
     async def _judge(
         self, response: R, status: int, headers: Headers, readings: list[Reading]
     ) -> Failure | None:
@@ -192,7 +168,8 @@ class Call(Generic[R]):
             streaks.note_success(attempt.grant.server_id, attempt.pauses_when_sent)
         if readings or status >= 500:
             feedback = Feedback("accepted" if status < 500 else "failed", readings)
-            attempt.grant.replied(feedback, self._route(readings))
+            route = self._origin.readings.route(readings, self.request, self.scope)
+            attempt.grant.replied(feedback, route)
         else:
             attempt.grant.replied(_ACCEPTED)
         if status < 300 and self.pricing.metered:
@@ -322,7 +299,7 @@ class Call(Generic[R]):
             retry=origin.retry,
             chance=random.random(),
         )
-        route = self._route(failure.readings)
+        route = origin.readings.route(failure.readings, self.request, self.scope)
         feedback = Feedback(
             "refused" if failure.is_refusal else "failed" if failure.status else "silent",
             failure.readings,
