@@ -44,9 +44,7 @@ class Client:
         """One that the provider only points to, such as a signed URL's. It sets its own limits."""
         if origin not in self._foreign:
             provider, options = Provider(self.provider.name), replace(self._options, pace=None)
-            self._foreign[origin] = Origin(
-                provider, origin, self._store, self._retry, options, probe=False
-            )
+            self._foreign[origin] = Origin(provider, origin, self._store, self._retry, options)
         return self._foreign[origin]
 
     def close(self) -> None:
