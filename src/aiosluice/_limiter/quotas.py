@@ -83,6 +83,8 @@ class QuotaCache:
         has_tokens = windowless and "tokens" in self._units
         tokens = self._server("tokens", scope_of(names)) if has_tokens else None
         route = self._server("requests", scope_of((*names, "bucket"))) if scope.bucket else None
+        if route:
+            route.probe, route.ordinary = True, 0
         return Quotas(scope, declared, server, tokens, route)
 
     def _server(self, unit: str, scope: tuple[tuple[str, str | None], ...]) -> Quota:
