@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 
 from .._core.feedback import Answered, Feedback, Pause, Reading, Remaining, Spent, Update
 from .._core.quota import MeterId, Quota, Quotas, Reservation, Seen
@@ -10,6 +11,7 @@ from .._core.runtime import clock
 from ..stores._base import Counts
 from .local import LocalLimit
 from .scheduler import Scheduler
+from .waiter import LONGEST_PAUSE
 
 UNKNOWN_RESET = 60.0  # assumed if a server says what remains, and nobody says until when
 LONGEST_WAY = 1.0  # seconds that a request is assumed to take to the server, at most
@@ -77,10 +79,10 @@ class Grant:
         """
         counts, reservation = self._scheduler.counts, self._reservation
         self._replied, self._accepted = True, feedback.result == "accepted"
-        if not (self._started or self._late_windows):
+        if starts := not (self._started or self._late_windows):
             self._start(add_margin=feedback.result == "silent")
         changed = reservation.mark or feedback.readings or feedback.pause is not None
-        for quota, update in self._updates(feedback, route) if changed else ():
+        for quota, update in self._updates(feedback, route, starts) if changed else ():
             counts.update(quota, update)
         in_flight = (self._server, self.quotas.route) if self.quotas.route else (self._server,)
         counts.release(reservation, in_flight)
@@ -159,7 +161,9 @@ class Grant:
         if self._scheduler.waiters:
             self._scheduler.wake(freed)
 
-    def _updates(self, feedback: Feedback, route: Quota | None) -> list[tuple[Quota, Update]]:
+    def _updates(
+        self, feedback: Feedback, route: Quota | None, starts: bool
+    ) -> list[tuple[Quota, Update]]:
         mark, wanted = self._reservation.mark, self._reservation.wanted()
         slots = [quota for quota in wanted if quota.id.kind == "count" and quota.per is None]
         # Of a submit's slots, the server means those that ordinary requests do not take.
@@ -170,7 +174,10 @@ class Grant:
         said: dict[Quota, Update] = {}
         for reading in sorted(feedback.readings, key=lambda reading: -reading.remaining):
             if found := self._remaining(reading, feedback, route):  # the tightest comes last
-                said[found[0]] = found[1]
+                quota, remaining = found
+                said[quota] = remaining._replace(unpinned=starts * self.reserved[quota.unit])
+        if self._server.probe and self._accepted and any(q.id.unit == "requests" for q in said):
+            said.setdefault(self._server, Remaining(mark, inf, 0, 0))  # doubling is over
         if mark and (feedback.pause is None or paused is not self._server):
             for quota in filter(None, [*slots, self._server, self.quotas.route]):
                 said.setdefault(quota, Answered(mark, self._accepted))
@@ -187,9 +194,11 @@ class Grant:
     ) -> tuple[Quota, Remaining] | None:
         """A reading goes to the window that it describes, or else to a server meter."""
         windows = [quota for quota in self.quotas.windows if quota.id.unit == reading.unit]
+        windows.sort(key=lambda quota: quota.per or 0)
         same = None if route else next((q for q in windows if _describes(reading, q)), None)
         if reading.unit == "requests":
-            quota: Quota | None = same or route or self._server
+            timeless = windows and reading.reset is None and reading.window is None
+            quota: Quota | None = same or route or (windows[0] if timeless else self._server)
         else:
             server_tokens = self.quotas.server_tokens if reading.unit == "tokens" else None
             quota = same or next(iter(windows), server_tokens)
@@ -199,8 +208,9 @@ class Grant:
         if reset and reading.refills and reading.limit and reading.remaining < reading.limit:
             # There is room for another such call long before the limit is full again.
             reset *= min(1, self.reserved[quota.unit] / (reading.limit - reading.remaining))
-        declared = min((quota.per for quota in windows if quota.per), default=UNKNOWN_RESET)
-        resets = feedback.pause, reset, reading.window, declared
+        periods = (q.per for q in self.quotas.declared if q.per and q.id.unit == reading.unit)
+        guess = min(reading.window or min(periods, default=UNKNOWN_RESET), LONGEST_PAUSE)
+        resets = feedback.pause, reset, guess
         reset = next(seconds for seconds in resets if seconds is not None)
         limit = reading.limit if quota is same or quota.per is None else None
         return quota, Remaining(self._reservation.mark, reading.remaining, reset, limit or 0)
