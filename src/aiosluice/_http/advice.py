@@ -36,7 +36,8 @@ def too_many_tokens(
     assert provider.tokens
     needed = provider.tokens.reserve(prompt, ceiling).get("tokens", 0)
     limits = (limit for limit in provider.limits if limit.unit == "tokens")
-    per = min(limits, key=lambda limit: limit.limit).per
+    lowest = min(limits, key=lambda limit: limit.burst or limit.limit, default=None)
+    per = lowest.per if lowest and not lowest.burst else None
     added = needed == prompt + ceiling
     parts = f"({prompt:,} prompt {'+' if added else 'or'} {ceiling:,}"
     parts += f" default {field}) " if by_default else f" {field}) "
