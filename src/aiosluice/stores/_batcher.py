@@ -15,6 +15,7 @@ from .._core.quota import Denied, Reservation
 from .._core.runtime import fork_aware, running_loop, spawn
 from ._base import Connection, SharedStore, StepResult, Take, Visit
 from ._outbox import Changes, Outbox
+from ._turns import Turns
 
 SMALLEST_BATCH, LARGEST_BATCH = 8, 256
 LEAST_LEAD = 0.02  # turns in a bucket are booked this far ahead, plus a few round trips
@@ -59,6 +60,7 @@ class Batcher:
         self._store, self._loop, self._waiters = store, loop, waiters
         self.counts = self._outbox = Outbox(store, self)
         self._reads: list[_Read] = []
+        self._turns = Turns()
         self._scans = 0  # that are using the connection
         self._task: asyncio.Task[None] | None = None
         self._work = asyncio.Event()
@@ -230,8 +232,8 @@ class Batcher:
             else:
                 reservation.mark, delay, reservation.seen = answer
                 decision = self._accept(take, result.now, delay, lacking)
-                if decision == "granted" and delay:
-                    self._loop.call_later(delay, self._waiters.decided, [(reservation, decision)])
+                if decision == "granted" and (delay or reservation.quotas.buckets):
+                    self._grant_at(reservation, self._loop.time() + delay)
                     continue
             decisions.append((reservation, decision))
         if takes:  # while the store denies, a long batch is mostly wasted
@@ -239,6 +241,14 @@ class Batcher:
             size = max(2 * tried, SMALLEST_BATCH) if denials else 2 * self._batch
             self._batch = min(size, LARGEST_BATCH)
         return decisions
+
+    def _grant_at(self, reservation: Reservation, due: float) -> None:
+        now, at = self._loop.time(), self._turns.put_off(reservation, due)
+        if now < at:
+            self._loop.call_at(at, self._grant_at, reservation, due)
+        else:
+            self._turns.note_taken(reservation, now)
+            self._waiters.decided([(reservation, "granted")])
 
     def _accept(self, take: Take, store_time: float, delay: float, lacking: set[str]) -> Decision:
         """A grant is asked for again if it came late, or if its meter lacked what we hold."""
