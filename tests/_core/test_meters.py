@@ -1,7 +1,7 @@
 """One table of a meter's rules, run through all three stores, which must agree.
 
 A case is a provider and a list of steps. A step makes calls through a session to a server that
-answers as the step says, or checks what `status()` shows.
+answers as the step says, gives a meter an update, or checks what `status()` shows.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ from math import inf
 from types import SimpleNamespace
 
 import pytest
-from support import admit, now, reply, serve, session, virtual
+from support import KEY, admit, now, reply, serve, session, virtual
 
 from aiosluice import (
     Limiter,
@@ -21,8 +21,11 @@ from aiosluice import (
     Slots,
     WaitTooLong,
 )
+from aiosluice._core.feedback import Pause, Remaining, Restrict, Spent
+from aiosluice._core.limits import Scope
 
 SENT, WAITS, NEVER = "sent", "waits", "never"
+HOURS = 36_000  # a period over which a bucket refills next to nothing while a test runs
 
 
 def acme(*limits, **options):
@@ -32,6 +35,10 @@ def acme(*limits, **options):
 
 def points(limit, per=60):
     return Rate(limit, per, "points")
+
+
+def bucket(burst):
+    return Rate(10, HOURS, "points", burst=burst)
 
 
 def says(remaining, limit=None, reset=60):
@@ -76,18 +83,24 @@ def shows(unit="requests", **fields):
     return step
 
 
-def comes_to_show(unit, **fields):
+def hears(update, unit="requests", kind="server"):
+    """Give one meter an update, as a reply or the learner would."""
+
     async def step(scene):
-        async with asyncio.timeout(20):
-            while not fields.items() <= vars(await row_of(scene, unit)).items():
-                await asyncio.sleep(0.02)
+        (origin,) = scene.api._client.origins.values()
+        (quota,) = [
+            quota
+            for quota in origin.limiter.quotas(Scope(KEY)).all
+            if (quota.id.unit, quota.id.kind) == (unit, kind)
+        ]
+        origin.limiter._scheduler(asyncio.get_running_loop()).counts.update(quota, update)
 
     return step
 
 
-def allowed_is_within(low, high):
+def uses_about(unit, amount):
     async def step(scene):
-        assert low <= (await row_of(scene, "points")).allowed <= high
+        assert (await row_of(scene, unit)).used == pytest.approx(amount, abs=0.1)
 
     return step
 
@@ -134,6 +147,24 @@ CASES = {
         acme(Rate(9)),
         [calls(SENT, answer=says(1)), calls(SENT, answer=says(2)), calls(SENT, SENT, WAITS)],
     ),
+    "a late reply with more remaining frees only what its call was counted twice for": (
+        acme(Rate(9)),
+        [
+            calls(SENT, answer=says(1)),
+            hears(Remaining(0, 5, 60, 0, unpinned=1), kind="count"),
+            shows(allowed=3),
+            hears(Remaining(0, 5, 60, 0), kind="count"),
+            shows(allowed=3),
+        ],
+    ),
+    "a late reply with the same remaining moves the reset": (
+        acme(Rate(9)),
+        [
+            calls(SENT, answer=says(1, reset=0.001)),
+            hears(Remaining(0, 1, 60, 0), kind="count"),
+            calls(SENT, WAITS, max_wait=2),
+        ],
+    ),
     "after the reset one call passes the cap": (
         acme(Rate(9)),
         [calls(SENT, answer=says(0, reset=0.2)), calls(SENT, WAITS, answer=says(0), max_wait=10)],
@@ -146,23 +177,116 @@ CASES = {
         acme(Rate(9)),
         [calls(SENT, answer=refuses(0.2)), calls(SENT, SENT, SENT, max_wait=10)],
     ),
-    "a 429 shrinks the share to the level that drew it": (
-        acme(points(100), shrinks=True),
+    "a pause alone holds back a call, with no cap beside it": (
+        acme(Rate(9)),
+        [calls(SENT), hears(Pause(30, resume_at_once=True)), calls(WAITS, max_wait=10)],
+    ),
+    "a restriction holds a window under its limit until it is lifted": (
+        acme(points(100)),
         [
-            calls(SENT, cost=50),
-            calls(SENT, cost=2, answer=refuses(0.05)),
-            allowed_is_within(49, 51),
-            calls(WAITS, cost=10, max_wait=0.4),
+            calls(SENT, cost=40),
+            hears(Restrict(allowed=50), "points", "count"),
+            shows("points", allowed=50),
+            calls(SENT, WAITS, cost=10),
+            hears(Restrict(), "points", "count"),
+            shows("points", allowed=inf),
+            calls(SENT, WAITS, cost=50),
         ],
     ),
-    "a shrunk share grows back": (
-        acme(points(100, per=1), shrinks=True),
+    "a learned window counts what the server has accepted": (
+        acme(Rate(9)),
         [
-            calls(SENT, cost=90),
-            calls(SENT, cost=2, answer=refuses(0.05)),
-            allowed_is_within(85, 99),
-            comes_to_show("points", allowed=inf),
+            calls(SENT),
+            hears(Restrict(allowed=3, window=60)),
+            hears(Spent(1, 1)),
+            hears(Spent(1, 0)),
+            hears(Spent(1, 1, age=61)),
+            calls(SENT, SENT, WAITS),
+            shows("allowance", learned="3 requests per 60 s"),
         ],
+    ),
+    "a learned window has room again": (
+        acme(Rate(9)),
+        [calls(SENT), hears(Restrict(1, window=0.2)), calls(SENT, SENT, SENT, max_wait=10)],
+    ),
+    "a learned pace spaces calls until it is lifted": (
+        acme(Rate(9)),
+        [
+            calls(SENT),
+            hears(Restrict(pace=0.01)),
+            calls(SENT, WAITS),
+            shows("allowance", rate=0.01),
+            hears(Restrict()),
+            calls(SENT, SENT),
+        ],
+    ),
+    "a learned pace gives back a turn that was not used": (
+        acme(Rate(9)),
+        [
+            calls(SENT),
+            hears(Restrict(pace=0.01)),
+            calls(SENT),
+            hears(Spent(1, 0)),
+            calls(SENT, WAITS),
+        ],
+    ),
+    "a learned cap on calls in flight holds": (
+        acme(Rate(9)),
+        [
+            calls(SENT),
+            hears(Restrict(in_flight=1)),
+            calls(SENT, SENT),
+            hears(Restrict(in_flight=0)),
+            calls(WAITS),
+        ],
+    ),
+    "a bucket admits exactly its burst": (
+        acme(Rate(9, HOURS, burst=3)),
+        [calls(SENT, SENT, SENT, WAITS), shows(limit=9, burst=True), uses_about("requests", 3)],
+    ),
+    "a bucket refills": (acme(Rate(600, burst=1)), [calls(SENT, SENT, SENT, max_wait=10)]),
+    "a bucket has no window": (acme(Rate(1, HOURS, burst=2)), [calls(SENT, SENT, WAITS)]),
+    "a call over the burst never fits": (
+        acme(bucket(10)),
+        [calls(NEVER, cost=11), calls(SENT, cost=10)],
+    ),
+    "fractions add up to the burst": (
+        acme(bucket(0.3)),
+        [calls(SENT, SENT, SENT, WAITS, cost=0.1)],
+    ),
+    "a call that a bucket denies takes nothing of a window": (
+        acme(Rate(5), bucket(10)),
+        [calls(SENT, WAITS, cost=6), shows(used=1), calls(SENT, cost=4)],
+    ),
+    "a call that a window denies takes nothing of a bucket": (
+        acme(Rate(1), bucket(10)),
+        [calls(SENT, WAITS, cost=3), uses_about("points", 3)],
+    ),
+    "a bucket takes back what was not used, but never holds more than its burst": (
+        acme(bucket(10)),
+        [
+            calls(SENT, cost=10),
+            hears(Spent(10, 6), "points", "bucket"),
+            calls(SENT, WAITS, cost=4),
+            hears(Spent(50, 0), "points", "bucket"),
+            calls(SENT, SENT, WAITS, cost=5),
+        ],
+    ),
+    "a bucket is charged past its burst": (
+        acme(bucket(10)),
+        [calls(SENT, cost=1), hears(Spent(1, 25), "points", "bucket"), uses_about("points", 25)],
+    ),
+    "the server's limit is not taken for a bucket's": (
+        acme(Rate(9, burst=3)),
+        [calls(SENT, answer=says(1, limit=5)), shows(limit=9), calls(SENT, WAITS, answer=says(0))],
+    ),
+    "the background leaves headroom in a bucket": (
+        acme(Rate(9, HOURS, burst=5)),
+        [calls(SENT, SENT, SENT, SENT, WAITS, background=True), calls(SENT, WAITS)],
+    ),
+    "the background may use a burst of one": (
+        acme(Rate(9, HOURS, burst=1)),
+        [calls(SENT, WAITS, background=True)],
     ),
     "the background leaves headroom": (
         acme(Rate(5)),

@@ -56,14 +56,14 @@ async def test_backresto_is_filled_by_our_count_alone():
 @pytest.mark.parametrize(
     ("first", "done_by"),
     [
-        (lambda _: reply(), 0.2),
+        (lambda _: reply(), 0.6),
         (lambda _: reply(404), 1.6),
-        (lambda _: reply(500), 1.3),
-        (hang_up, 1.3),
-        (None, 1.2),
+        (lambda _: reply(500), 1.6),
+        (hang_up, 1.6),
+        (None, 2.6),
     ],
 )
-async def test_the_first_reply_never_wedges_the_rest(first, done_by):
+async def test_whatever_comes_of_the_first_call_the_rest_follow_by_doubling(first, done_by):
     async def handler(request, n):
         await asyncio.sleep(0.1 if n or first else 200)
         return first(request) if first and not n else reply()
@@ -71,6 +71,8 @@ async def test_the_first_reply_never_wedges_the_rest(first, done_by):
     async with serve(handler) as server, session(Provider("acme"), server) as api:
         await asyncio.gather(*(call(api, "POST") for _ in range(30)), return_exceptions=True)
     assert server.seen[1].at >= 0.1
+    waves = list(Counter(round(seen.at, 2) for seen in server.seen).values())
+    assert [size for size in waves if size > 1][:3] == [2, 4, 8]
     assert (len(server.seen), server.seen[-1].at <= done_by) == (30, True)
 
 
@@ -134,11 +136,14 @@ async def test_a_403_with_nothing_remaining_waits_for_the_reset():
         assert (await call(api), now()) == (200, about(40))
 
 
-def openai_reply(status=200, remaining=1000, reset="6ms"):
+def openai_reply(status=200, remaining=1000, reset="0s"):
     usage = {"usage": {"prompt_tokens": 3, "completion_tokens": 4, "total_tokens": 7}}
     return reply(
         status,
         usage,
+        x_ratelimit_limit_requests=500,
+        x_ratelimit_remaining_requests=499,
+        x_ratelimit_reset_requests="120ms",
         x_ratelimit_limit_tokens=1000,
         x_ratelimit_remaining_tokens=remaining,
         x_ratelimit_reset_tokens=reset,

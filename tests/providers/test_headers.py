@@ -50,7 +50,7 @@ def test_milliseconds_win_and_our_clock_serves_without_a_date():
     [
         (
             f"X-RateLimit-Limit: 60\nX-RateLimit-Remaining: 41\nX-RateLimit-Reset: {EPOCH + 9}",
-            [("requests", 41, 60, 9)],
+            [("requests", 41, 60, 9, None, False, None, True)],
         ),
         ("X-Rate-Limit-Remaining: 4\nX-Rate-Limit-Reset: 3", [("requests", 4, None, 3)]),
         (
@@ -72,13 +72,30 @@ def test_milliseconds_win_and_our_clock_serves_without_a_date():
         (
             "anthropic-ratelimit-output-tokens-limit: 8000\nanthropic-ratelimit-output-tokens-remaining: 7000\n"
             "anthropic-ratelimit-output-tokens-reset: 2033-11-06T08:49:45Z",
-            [("output_tokens", 7000, 8000, 8, None, True)],
+            [("output_tokens", 7000, 8000, 8, None, True, None, True)],
         ),
         ('RateLimit: "default";a=50;w=30', [("requests", 50, None, 30)]),
         (
             'RateLimit: "burst";r=50;t=30\nRateLimit: daily;r=7;t=900\n'
             'RateLimit-Policy: "burst";q=100;w=60,"daily";q=1000;w=86400',
-            [("requests", 7, 1000, 900, 86_400)],
+            [("requests", 50, 100, 30, 60), ("requests", 7, 1000, 900, 86_400)],
+        ),
+        (
+            "x-ratelimit-remaining-req-minute: 5\nx-ratelimit-remaining-tokens-day: 9",
+            [("tokens", 9, None, None, 86_400), ("requests", 5, None, None, 60)],
+        ),
+        (
+            "x-ratelimit-remaining-requests: 5\nx-ratelimit-reset-requests: 7\n"
+            "x-ratelimit-renewalperiod-requests: 10",
+            [("requests", 5, None, 7, 10)],
+        ),
+        (
+            "X-RateLimit-Remaining: 4\nX-RateLimit-Resource: search",
+            [("requests", 4, None, None, None, False, "search")],
+        ),
+        (
+            "X-RateLimit-Remaining: 4\nX-RateLimit-Bucket: abcd",
+            [("requests", 4, None, None, None, False, "abcd")],
         ),
         ('RateLimit: "b";r=5;t=3\nRateLimit-Policy: "b";q=9;qu="content-bytes"', []),
         (
