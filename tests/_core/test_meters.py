@@ -179,7 +179,12 @@ CASES = {
     ),
     "a pause alone holds back a call, with no cap beside it": (
         acme(Rate(9)),
-        [calls(SENT), hears(Pause(30, resume_at_once=True)), calls(WAITS, max_wait=10)],
+        [
+            calls(SENT),
+            hears(Pause(30)),
+            hears(Remaining(mark=inf, remaining=5, reset=60, limit=0)),
+            calls(WAITS, max_wait=10),
+        ],
     ),
     "a restriction holds a window under its limit until it is lifted": (
         acme(points(100)),

@@ -5,7 +5,7 @@ from itertools import pairwise
 from math import inf, nan
 
 import pytest
-from support import about, admit, ask, now, reply, serve, session, start, used, virtual
+from support import about, admit, ask, call, now, reply, serve, session, start, used, virtual
 
 from aiosluice import Limiter, NeverFits, Provider, Rate, WaitTooLong, providers
 from aiosluice._limiter.alarm import Alarm
@@ -175,6 +175,35 @@ async def test_a_session_settles_a_bucket_of_tokens():
         assert await used(api) == 40
         with pytest.raises(NeverFits, match="allows 1,000 at a time"):
             await ask(api, max_tokens=2000)
+
+
+async def arrivals(way, thinking):
+    """When 100 calls with `burst=1` reach a server. Both delays go by the call's number."""
+    times = []
+
+    async def handler(request, n):
+        await asyncio.sleep(way(n))
+        times.append(now())
+        await asyncio.sleep(thinking(n))
+        return reply()
+
+    provider = Provider("acme", Rate(600, burst=1))
+    async with serve(handler) as server, session(provider, server) as api:
+        await asyncio.gather(*(call(api) for _ in range(100)))
+    return [b - a for a, b in pairwise(times)]
+
+
+@virtual
+async def test_a_call_that_was_delayed_on_its_way_puts_off_the_next():
+    gaps = await arrivals(lambda n: 0.001 if n % 20 else 0.02, lambda n: 0.002)
+    assert (min(gaps) > 0.1, sum(gaps) / len(gaps) < 0.105) == (True, True)
+
+
+@virtual
+@pytest.mark.parametrize("longest", [0.045, 3])
+async def test_replies_that_often_vary_do_not_lower_the_rate(longest):
+    gaps = await arrivals(lambda n: 0, lambda n: longest * (n % 7) / 6)
+    assert sum(gaps) / len(gaps) < 0.104
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from ..providers import Provider, Retry, Tokens
 from ..providers._estimator import Estimator
 from ..providers._fitting import Fit
 from ..stores import Store
+from .delays import Delays
 from .readings import Readings
 from .resets import ResetClock
 from .routes import Routes
@@ -35,6 +36,7 @@ class History:
         self.cached_prefixes: Recent[int, float] = Recent()
         self.fits: Recent[str | None, Fit] = Recent()
         self.streaks = FailureStreaks()
+        self.delays = Delays()
         self.routes = Routes()
         self.resets: Recent[Hashable, ResetClock] = Recent()
         self.repeats = self.repeated_tokens = 0
