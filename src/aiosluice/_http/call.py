@@ -113,6 +113,8 @@ class Call(Generic[R]):
         self._sent = True
         try:
             status, headers = sender.head(response)
+            if attempt.grant.quotas.buckets and status < 400:
+                self._origin.history.delays.note_reply(attempt.grant)
             if readings := self._origin.provider.readings(headers, time.time()):
                 readings = self._origin.readings.complete(
                     readings, self.request, attempt.grant, status
