@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from .bucket import Bucket
-from .feedback import Answered, Pause, Remaining, Restrict, Spent, Update
+from .feedback import Answered, Counted, Pause, Remaining, Restrict, Resume, Spent, Update
 from .quota import Cause, Denied, MeterId, Quota, Seen
 
 EPSILON = 1e-9  # forgives rounding in sums of fractions
@@ -168,7 +168,9 @@ class Meter(ABC):
             delay = _drain_delay(quota, amount, rate, max(0, now - bucket.empty_at()))
             bucket.add(amount, now, rate, delay)
         elif self.bucket:
-            self.bucket.add(amount, now, self.bucket.rate, -TIMER_SLACK)
+            self.bucket.add(
+                amount, now, self.bucket.rate, -TIMER_SLACK * (amount / self.bucket.rate < 0.005)
+            )
         if quota.probe and self.learned is None:
             self.learned = Learned(expires=now + REMEMBER, remaining=0, cap=0)
         if self.learned and self.learned.probe_at <= now:
@@ -189,16 +191,18 @@ class Meter(ABC):
                     self._set_remaining(learned, learned.remaining - 1, stated=True)
                 elif success and mark >= learned.heard_at:
                     self._set_remaining(learned, learned.remaining + 1, stated=False)
-            case Pause(seconds, resume_at_once):
+            case Pause(seconds):
                 learned.paused_until = max(learned.paused_until, now + seconds)
-                if not resume_at_once:
-                    self._set_remaining(learned, 0, stated=False)
-                    learned.heard_at, learned.probe_at = mark_now, learned.paused_until
+                self._set_remaining(learned, 0, stated=False)
+                learned.heard_at, learned.probe_at = mark_now, learned.paused_until
+            case Resume() if not learned.stated:
+                self._set_remaining(learned, inf, stated=False)
             case Spent(_, used, age):
                 learned.total += used
                 self._correct_bucket(update, now)
-                if used and age < learned.window:
-                    self.keep(used, learned.window - age, now)
+                self._keep_in_window(learned, used, age, now)
+            case Counted(amount, age):
+                self._keep_in_window(learned, amount, age, now)
             case Restrict():
                 self._restrict(learned, update, now)
         last_use = max(now, learned.probe_at, learned.paused_until)
@@ -218,6 +222,10 @@ class Meter(ABC):
             most = said.remaining + self.used - self.pinned
             learned.cap = max(learned.cap, min(learned.cap + said.unpinned, most))
 
+    def _keep_in_window(self, learned: Learned, amount: float, age: float, now: float) -> None:
+        if amount and learned.window and age < learned.window:
+            self.keep(amount, learned.window - age, now)
+
     def _correct_bucket(self, spent: Spent, now: float) -> None:
         if self.bucket and spent.used != spent.reserved:
             self.bucket.correct(spent.used - spent.reserved, now, keep_credit=self.per is None)
@@ -228,14 +236,12 @@ class Meter(ABC):
 
     def _restrict(self, learned: Learned, update: Restrict, now: float) -> None:
         learned.allowed, learned.window, learned.pace, learned.in_flight, learned.lesson = update
-        if min(learned.pace, learned.in_flight) < inf and not learned.stated:
-            learned.remaining = inf  # these take the place of doubling
         if self.per is None:
             self._set_remaining(learned, learned.remaining, stated=learned.stated)
         if learned.pace == inf:
             self.bucket = None
         else:
-            self.bucket = self.bucket or Bucket(since=now)
+            self.bucket = self.bucket or Bucket(1, now)  # the last call has had its turn
             self.bucket.rate = learned.pace
 
     def forget_if_old(self, now: float) -> None:

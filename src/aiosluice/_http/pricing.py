@@ -103,8 +103,8 @@ class Pricing:
 
     def _read_ceiling(self, rules: Tokens) -> None:
         body = self._body
-        if "n" in body:
-            self.choices = whole_number(body["n"]) or 1
+        if "n" in body or "best_of" in body:
+            self.choices = max(whole_number(body.get(name)) or 1 for name in ("n", "best_of"))
         ceiling = ceiling_of(body, rules.ceiling_fields)
         if ceiling is not None:
             self.ceiling = ceiling
@@ -254,7 +254,7 @@ class Pricing:
 
     def refused(self, reserved: Sequence[float]) -> Sequence[float]:
         """What a call that drew a 429 is charged."""
-        if not self._origin.provider.refusals_count:
+        if self._origin.provider.refusals_count is False:
             return [0] * len(reserved)
         if self._rules and self._rules.refund:
             return self._units.overlay(reserved, self._rules.reserve(0, 0))

@@ -90,18 +90,19 @@ LEARNED_FIELDS = {
 VERSION_1_SHARE = "share"
 BUCKET_FIELDS = {"level": "level", "since": "since", "rate": "rate"}
 LESSON_FIELDS = {
-    "unit": "unit",
-    "declared": "declared",
     "allowed": "allowed",
     "window": "window",
+    "declared": "declared",
     "pace": "pace",
+    "unit": "unit",
     "in_flight": "in_flight",
-    "at": "at",
-    "requests": "requests",
-    "total": "total",
+    "patience": "patience",
+    "depth": "depth",
     "confirmed": "confirmed",
     "strikes": "strikes",
     "sustained": "sustained",
+    "struck": "struck",
+    "since": "since",  # this and the last are lists: time, requests, tokens
 }
 
 
