@@ -211,7 +211,8 @@ class Grant:
             quota: Quota | None = same or route or (windows[0] if timeless else self._server)
         else:
             server_tokens = self.quotas.server_tokens if reading.unit == "tokens" else None
-            quota = same or next(iter(windows), server_tokens)
+            other_period = server_tokens if reading.window else None
+            quota = same or other_period or next(iter(windows), server_tokens)
         if quota is None:
             return None
         reset = reading.reset
