@@ -188,7 +188,7 @@ async def test_a_spent_github_resource_holds_back_no_other():
         await call(api, path="/search/code")
         assert await call(api, path="/repos/a/b", max_wait=0) == 200
         with pytest.raises(WaitTooLong):
-            await call(api, path="/search/issues", max_wait=10)
+            await call(api, path="/search/code?page=2", max_wait=10)
 
 
 @pytest.mark.parametrize(("method", "points"), [("GET", 1), ("PATCH", 5)])
