@@ -21,7 +21,7 @@ from aiosluice import (
     Slots,
     WaitTooLong,
 )
-from aiosluice._core.feedback import Pause, Remaining, Restrict, Spent
+from aiosluice._core.feedback import Counted, Pause, Remaining, Restrict, Resume, Spent
 from aiosluice._core.limits import Scope
 
 SENT, WAITS, NEVER = "sent", "waits", "never"
@@ -210,6 +210,20 @@ CASES = {
             shows("allowance", learned="3 requests per 60 s"),
         ],
     ),
+    "a learned window takes in calls from before it was learned": (
+        acme(Rate(9)),
+        [
+            calls(SENT),
+            hears(Restrict(allowed=3, window=60)),
+            hears(Counted(2, age=10)),
+            hears(Counted(2, age=61)),
+            calls(SENT, WAITS),
+        ],
+    ),
+    "resuming leaves a pause in force": (
+        acme(Rate(9)),
+        [calls(SENT), hears(Pause(30)), hears(Resume()), calls(WAITS, max_wait=10)],
+    ),
     "a learned window has room again": (
         acme(Rate(9)),
         [calls(SENT), hears(Restrict(1, window=0.2)), calls(SENT, SENT, SENT, max_wait=10)],
@@ -219,7 +233,7 @@ CASES = {
         [
             calls(SENT),
             hears(Restrict(pace=0.01)),
-            calls(SENT, WAITS),
+            calls(WAITS),
             shows("allowance", rate=0.01),
             hears(Restrict()),
             calls(SENT, SENT),
@@ -230,7 +244,6 @@ CASES = {
         [
             calls(SENT),
             hears(Restrict(pace=0.01)),
-            calls(SENT),
             hears(Spent(1, 0)),
             calls(SENT, WAITS),
         ],

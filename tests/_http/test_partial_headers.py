@@ -185,6 +185,16 @@ async def test_token_headers_hold_without_a_window(limits):
     assert (limit.refused, now() < 125) == (0, True)
 
 
+async def test_a_days_tokens_do_not_come_back_with_the_minute():
+    headers = {"x_ratelimit_remaining_tokens_day": 0, "x_ratelimit_reset_tokens_day": 5000}
+    provider = Provider("acme", Rate(1000, unit="tokens"), tokens=COUNTS_TOKENS)
+    async with serve(lambda *_: reply(**headers)) as server, session(provider, server) as api:
+        await ask(api, max_tokens=250)
+        await asyncio.sleep(70)
+        with pytest.raises(WaitTooLong):
+            await ask(api, max_tokens=250)
+
+
 async def test_status_tells_an_allowance_of_tokens_from_one_of_requests():
     async with (
         serve(Refilling(1000, 60, "tokens", cost=250).answer) as server,
