@@ -167,5 +167,7 @@ class Load:
         return done / (self.model.rate * (now() - since))
 
     def refused_share(self, since):
-        refused, accepted = (sum(at >= since for at, _ in log) for log in (self.refused, self.accepted))
+        refused, accepted = (
+            sum(at >= since for at, _ in log) for log in (self.refused, self.accepted)
+        )
         return refused / max(1, refused + accepted)

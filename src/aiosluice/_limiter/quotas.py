@@ -13,7 +13,7 @@ from .._core.runtime import clock, fork_aware, running_loop
 from ..stores import Store
 from ..stores._layout import key_digest
 
-BUCKET_MARGIN = 0.03  # of the time that one unit takes to refill
+BUCKET_MARGIN = 0.03  # of the time that a whole burst takes to refill
 LEAST_SERVER_MARGIN = 0.05  # a request's way to the server does not shorten with the window
 
 
@@ -95,6 +95,8 @@ class QuotaCache:
         has_tokens = "tokens" in self._units and (windowless or not self._http.trust_windows)
         tokens = self._server("tokens", scope_of(names)) if has_tokens else None
         route = self._server("requests", scope_of((*names, "bucket"))) if scope.bucket else None
+        if route:
+            route.probe, route.ordinary = True, 0
         return Quotas(scope, declared, server, tokens, route)
 
     def _server(self, unit: str, scope: tuple[tuple[str, str | None], ...]) -> Quota:
@@ -111,7 +113,7 @@ class QuotaCache:
             return quota
         if limit.burst:
             quota.burst, quota.ordinary = float(limit.burst), 0
-            usual_margin = min(1, BUCKET_MARGIN * per / size)
+            usual_margin = min(1, BUCKET_MARGIN * quota.burst * per / size)
         else:
             usual_margin = min(1, max(per / 100, 0 if http is None else LEAST_SERVER_MARGIN))
             quota.refundable, quota.headroom = limit.unit != "requests", self._headroom
