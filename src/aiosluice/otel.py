@@ -28,51 +28,28 @@ _UNITS = {
     "bytes": "By",
     "seconds": "s",
 }
-_LEGACY_NAMES = {
-    "gen_ai.request.model": "model",
-    "http.response.status_code": "status",
-    "error.type": "error",
-}
 
 
 class Metrics:
-    """`Session(..., on_event=Metrics())` records to the global meter provider, or the one given.
+    """`Session(..., on_event=Metrics())` records to the global meter provider, or the one given."""
 
-    With `legacy`, it also records the instruments and attributes of release 0.1.
-    """
-
-    def __init__(
-        self, meter_provider: MeterProvider | None = None, *, legacy: bool = False
-    ) -> None:
+    def __init__(self, meter_provider: MeterProvider | None = None) -> None:
         self._meter = meter = get_meter("aiosluice", meter_provider=meter_provider)
         self._events = meter.create_counter("aiosluice.events", "{event}", "Steps in calls' lives")
         self._wait = meter.create_histogram(
             "aiosluice.wait", "s", "Time in the queue", explicit_bucket_boundaries_advisory=_WAITS
         )
         self._counters: dict[tuple[str, str], Counter] = {}  # by the event's kind and the unit
-        self._legacy = {
-            kind: meter.create_counter(name, "", text)
-            for kind, (name, text) in _AMOUNTS.items()
-            if legacy
-        }
 
     def __call__(self, event: Event) -> None:
-        whose = self._attributes({"budget": event.budget, "gen_ai.request.model": event.model})
+        whose = _known({"budget": event.budget, "gen_ai.request.model": event.model})
         outcome = {"http.response.status_code": event.status, "error.type": event.error}
-        self._events.add(1, {**whose, "kind": event.kind, **self._attributes(outcome)})
+        self._events.add(1, {**whose, "kind": event.kind, **_known(outcome)})
         if event.kind == "admitted":
             self._wait.record(event.seconds, whose)
         if event.kind in _AMOUNTS:
             for unit, amount in event.amounts.items():
                 self._counter(event.kind, unit).add(amount, whose)
-                if self._legacy:
-                    self._legacy[event.kind].add(amount, {**whose, "unit": unit})
-
-    def _attributes(self, given: Mapping[str, str | int | None]) -> dict[str, str | int]:
-        known = {name: value for name, value in given.items() if value}
-        if self._legacy:
-            known |= {_LEGACY_NAMES.get(name, name): value for name, value in known.items()}
-        return known
 
     def _counter(self, kind: str, unit: str) -> Counter:
         """An instrument has one unit, so each of a limiter's units has its own."""
@@ -81,6 +58,10 @@ class Metrics:
             symbol = _UNITS.get(unit, f"{{{word[:60]}}}")
             self._counters[kind, unit] = self._meter.create_counter(f"{name}.{word}", symbol, text)
         return self._counters[kind, unit]
+
+
+def _known(attributes: Mapping[str, str | int | None]) -> dict[str, str | int]:
+    return {name: value for name, value in attributes.items() if value}
 
 
 def _as_name(unit: str) -> str:

@@ -26,7 +26,7 @@ GROWTH = 0.03  # a pace gains this share after `patience` calls, and eight times
 LEAST_PATIENCE, MOST_PATIENCE = 8, 150  # calls; both are higher for a fast or a long limit
 FEW = 4  # refusals
 CALM = 30  # calls without a refusal
-OUTGROWN = 16  # a pace that has grown this many times without a refusal is dropped
+OUTGROWN = 16  # a pace that has grown this many times is dropped, once no call waits
 NEAR = 0.75  # of a count: a refusal below this has some other cause
 SLIGHT = 0.1  # of a declared limit: a use this low is not what drew a refusal
 STEEPEST = 0.4  # one refusal leaves at least this much of a pace or a share
@@ -90,14 +90,15 @@ def window_lesson(fill: Fill, window: float) -> Lesson:
     return Lesson(allowed, window, patience=max(LEAST_PATIENCE, fill.requests))
 
 
-def pace_lesson(block: Block, fill: Fill, recovered: float) -> Lesson:
+def pace_lesson(block: Block, fill: Fill, recovered: float, most_at_once: float) -> Lesson:
     """It aims high, as some servers count their refusals and too fast a pace is soon corrected."""
     seconds = max(recovered - min(fill.began, block.began), 1e-3)
     boost = 1 + block.refusals / (block.refusals + fill.requests)
     by_tokens = fill.tokens and fill.requests >= LEAST_BURST
     unit, amount = ("tokens", fill.tokens) if by_tokens else ("requests", fill.requests)
-    patience = min(max(LEAST_PATIENCE, fill.requests), _soon(fill.requests / seconds))
-    return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, depth=fill.requests)
+    depth = min(fill.requests, most_at_once)
+    patience = min(max(LEAST_PATIENCE, depth), _soon(fill.requests / seconds))
+    return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, depth=depth)
 
 
 def declared_lesson(unit: str, pace: float, accepted: float) -> Lesson:
@@ -198,17 +199,17 @@ def _tested(lesson: Lesson, expected: bool, least: float, most: float = 0) -> Le
 # Growing one.
 
 
-def grown_pace(lesson: Lesson, now: Progress) -> float:
+def grown_pace(lesson: Lesson, now: Progress, calls_wait: bool) -> float:
     growth = _growth(lesson, now.requests - lesson.since.requests)
-    return lesson.pace * growth if growth < OUTGROWN else inf
+    return lesson.pace * growth if growth < OUTGROWN or calls_wait else inf
 
 
 def grown_count(lesson: Lesson, now: Progress, base: float, reached: float, step: float) -> float:
-    """One more call is tried in time. If it gets through, more follow as a pace would grow."""
+    """One more call is tried in time. Then it grows as a pace does, to twice what is used."""
     calls = now.requests - lesson.since.requests
     if calls < lesson.patience:
         return base
-    return base + step + min(2 * max(0, reached - base), base * (_growth(lesson, calls) - 1))
+    return max(base + step, min(2 * reached + step, base * _growth(lesson, calls)))
 
 
 def grown_share(lesson: Lesson, now: Progress, base: float, limit: float) -> float:

@@ -21,7 +21,7 @@ EPSILON = 1e-9  # forgives rounding in sums of fractions
 PROBE_INTERVAL = 1.0  # seconds before a second probe is sent, if the first is slow
 REMEMBER = 900.0  # seconds for which an idle meter keeps what it has learned
 PEAK_WINDOWS = 3  # for how many windows a large foreground call widens the headroom
-TIMER_SLACK = 0.002  # a learned pace makes up for a timer that rang this late
+TIMER_SLACK = 0.002  # a learned pace of short turns makes up for a timer that rang this late
 SHORT_TURN = 0.008  # seconds; a loop's timers are too coarse to keep a shorter gap between calls
 
 
@@ -168,9 +168,8 @@ class Meter(ABC):
             delay = _drain_delay(quota, amount, rate, max(0, now - bucket.empty_at()))
             bucket.add(amount, now, rate, delay)
         elif self.bucket:
-            self.bucket.add(
-                amount, now, self.bucket.rate, -TIMER_SLACK * (amount / self.bucket.rate < 0.005)
-            )
+            short = amount / self.bucket.rate < SHORT_TURN
+            self.bucket.add(amount, now, self.bucket.rate, -TIMER_SLACK if short else 0)
         if quota.probe and self.learned is None:
             self.learned = Learned(expires=now + REMEMBER, remaining=0, cap=0)
         if self.learned and self.learned.probe_at <= now:

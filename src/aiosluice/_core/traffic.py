@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import deque
 from dataclasses import dataclass
 from math import inf
@@ -12,6 +12,8 @@ from typing import NamedTuple
 DENSE, RECENT = 3, 8  # so many refusals among so many replies are no accident
 SHORTEST_REST = 0.02  # seconds
 MOST_SAMPLES, MOST_TIMES = 512, 64
+
+_at = attrgetter("at")
 
 
 @dataclass(slots=True)
@@ -73,7 +75,7 @@ class Traffic:
         if len(samples) == MOST_SAMPLES:
             self._halve_older()
         if samples and sample.at < samples[-1].at:
-            insort(samples, sample, key=attrgetter("at"))
+            insort(samples, sample, key=_at)
         else:
             samples.append(sample)
 
@@ -95,26 +97,29 @@ class Traffic:
     def refused_since(self, time: float) -> int:
         return sum(at > time for at in self._refused)
 
-    def fill(self, full_at: float, end: float, total: float, least: int = 1) -> Fill | None:
-        """The calls since the last rest before `full_at` that is long beside the time until `end`.
+    def fill(self, full_at: float, end: float, total: float) -> Fill | None:
+        """The calls since the server's last rest before `full_at`.
 
-        `total` is how many calls all processes have sent, without the refused ones. The fill has at
-        least `least` of our calls, if we have made so many.
+        `total` is how many calls all processes have sent, without the refused ones.
         """
         samples = self._samples
         if not samples:
             return None
-        first, shortest = max(0, len(samples) - least), max(SHORTEST_REST, 2 * self.latency)
-        while first:
-            sample, rest = samples[first], samples[first].at - samples[first - 1].at
-            if sample.sent <= full_at and rest > max(shortest, (end - sample.at) / 4):
-                break
-            first -= 1
+        later = (i for i in range(len(samples) - 1, 0, -1) if samples[i].sent <= full_at)
+        first = next((i for i in later if self._follows_rest(i, end)), 0)
         ours = samples[first:]
         requests = sum(sample.requests for sample in ours)
         everyones = max(requests, total - min(sample.earlier for sample in ours))
         tokens = sum(sample.tokens for sample in ours) * everyones / requests
         return Fill(ours[0].at, everyones, tokens, ours)
+
+    def _follows_rest(self, index: int, end: float) -> bool:
+        """A rest is long beside the time from it until `end`, and more than a trickle follows."""
+        samples, at = self._samples, self._samples[index].at
+        if at - samples[index - 1].at <= max(SHORTEST_REST, 2 * self.latency, (end - at) / 4):
+            return False
+        before = index - bisect_left(samples, at - 4 * (end - at), key=_at)
+        return len(samples) - index >= before / 8
 
     def usual_tokens(self) -> float:
         """Of the last calls; 0 if the server has reported none."""

@@ -60,7 +60,7 @@ class Origin:
         name, rules = f"{provider.name} at {origin}", provider.tokens
         self.provider, self.store, self.retry = provider, store, retry
         late_windows = bool(rules and rules.restamp)
-        server = Server(provider.scope, True, bool(rules), late_windows, provider.shrinks)
+        server = Server(provider.scope, bool(rules), late_windows, provider.shrinks)
         self.limiter = ServerLimiter(provider.limits, store, name, server, options)
         self.history = store.in_process((History, name), History)
         self.readings = Readings(provider, self.limiter, self.history.routes, self.history.resets)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from math import inf
 
 from .._core import lesson as rules
-from .._core.block import LEAST_BURST, Block, Refusal
+from .._core.block import Block, Refusal
 from .._core.errors import StoreUnavailable
 from .._core.lesson import Lesson, Progress
 from .._core.runtime import clock, spawn
@@ -118,7 +118,7 @@ class Learner:
         if block is None:
             return SHORTEST_WAIT
         fill, first_wait = (
-            self.traffic.fill(block.began, now, block.total, LEAST_BURST),
+            self.traffic.fill(block.began, now, block.total),
             self._first_wait,
         )
         if fill and not first_wait:  # a bucket makes up for a wait that is short beside its burst
@@ -217,7 +217,7 @@ class Learner:
 
     def _draw(self, block: _OpenBlock, meters: Meters, recovery: Grant) -> None:
         old, now, recovered = meters.lesson, meters.progress_when_sent(), recovery.sent_at
-        fill = self.traffic.fill(block.began, recovered, now.requests, LEAST_BURST)
+        fill = self.traffic.fill(block.began, recovered, now.requests)
         window = fill and block.window(fill, recovered)
         crowded = old.pace == old.in_flight == inf and self._was_crowded(block, recovery)
         if fill and window and not (crowded and window < 8 * self.traffic.latency):
@@ -228,8 +228,8 @@ class Learner:
             return
         elif block.declared:
             lesson = block.declared
-        elif latest := self.traffic.fill(block.began, recovered, now.requests):
-            lesson = rules.pace_lesson(block, latest, recovered)
+        elif fill:
+            lesson = rules.pace_lesson(block, fill, recovered, old.in_flight)
         else:
             return
         if old.in_flight < inf and (old.pace < inf or old.allowed or old.confirmed):

@@ -112,13 +112,13 @@ class Meters:
             if lesson.declared:
                 figure = rules.grown_share(lesson, now, base, self._limit(quota))
             else:
-                size, answered = self._grant.reserved_of(unit), state.used - state.pinned
-                figure = rules.grown_count(lesson, now, base, answered, size)
+                size = self._grant.reserved_of(unit)
+                figure = rules.grown_count(lesson, now, base, state.used, size)
             if figure < inf:
                 allowed[unit] = max(figure, state.learned.allowed)
         in_flight = rules.grown_count(lesson, now, lesson.in_flight, most_in_flight, 1)
         in_flight = max(in_flight, self._states[self._server].learned.in_flight)
-        pace = rules.grown_pace(lesson, now)
+        pace = rules.grown_pace(lesson, now, self._grant.waiting > 0)
         self._restrict(replace(lesson, allowed=allowed, pace=pace, in_flight=in_flight))
         self._grant.wake_waiters()
 

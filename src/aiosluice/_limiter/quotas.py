@@ -22,7 +22,6 @@ class Server:
     """What a limiter must know of a server, beside its limits."""
 
     scope: tuple[str, ...] = ()  # whom its headers and refusals apply to
-    probe: bool = True  # if no limit is known, approach it by doubling
     counts_tokens: bool = False
     late_windows: bool = False  # it counts a call from its end
     trust_windows: bool = False  # a refusal means that someone else spends a declared window
@@ -89,7 +88,7 @@ class QuotaCache:
             return Quotas(scope, declared)
         names = self._http.scope
         server = self._server("requests", scope_of(names))
-        if self._http.probe and self._unknown:
+        if self._unknown:  # so it is approached by doubling
             server.probe, server.ordinary = True, 0
         windowless = not any(q.id.unit == "tokens" and q.per and not q.burst for q in declared)
         has_tokens = "tokens" in self._units and (windowless or not self._http.trust_windows)

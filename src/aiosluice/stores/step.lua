@@ -273,7 +273,7 @@ local function note_grant(m, quota, amount, headroom, at)
     local rate = limit_for(m, quota) / m.per
     add_to_bucket(m.bucket, amount, at, rate, drain_delay(quota, amount, rate, max(0, at - empty_at(m.bucket))))
   elseif m.bucket then
-    add_to_bucket(m.bucket, amount, at, m.bucket.rate, -TIMER_SLACK)
+    add_to_bucket(m.bucket, amount, at, m.bucket.rate, amount / m.bucket.rate < SHORT_TURN and -TIMER_SLACK or 0)
   end
   if quota.probe and not m.learned then
     m.learned = new_learned()
