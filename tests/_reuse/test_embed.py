@@ -7,7 +7,19 @@ import random
 
 import pytest
 from aiohttp import web
-from support import KEY, about, counting_our_function_calls, measuring_memory, now, reply, serve, session, start, used, virtual
+from support import (
+    KEY,
+    about,
+    counting_our_function_calls,
+    measuring_memory,
+    now,
+    reply,
+    serve,
+    session,
+    start,
+    used,
+    virtual,
+)
 
 from aiosluice import (
     EmbeddingFailed,

@@ -11,29 +11,38 @@ from typing import Literal, NamedTuple, Protocol
 
 from .._core.errors import StoreUnavailable
 from .._core.meter import MeterState
-from .._core.quota import Denied, Reservation
+from .._core.quota import Denied, Quota, Reservation
 from .._core.runtime import fork_aware, running_loop, spawn
 from ._base import Connection, SharedStore, StepResult, Take, Visit
 from ._outbox import Changes, Outbox
+from ._turns import Turns
 
 SMALLEST_BATCH, LARGEST_BATCH = 8, 256
 LEAST_LEAD = 0.02  # turns in a bucket are booked this far ahead, plus a few round trips
+CLAIM_SLACK = 0.25  # a claim outlasts the time planned for its renewal by this much at least
 LINGER = 5.0  # an idle connection is kept this long
 RETRY = 0.1  # between tries while the store is down
 LONGEST_TRY = 2.0  # a failed step that took longer was held up by this process, not by the store
 
-Decision = Literal["granted", "offer again"] | Denied
+OfferResult = Literal["granted", "offer again"] | Denied
+
+
+class Offer(NamedTuple):
+    reservation: Reservation
+    claims: Sequence[Quota]  # those that must keep room for it, as it is starving
 
 
 class Waiters(Protocol):
     """The scheduler, as its batcher sees it."""
 
+    poll_interval: float  # those of the last offers that are denied come again within this time
+
     def is_waiting(self) -> bool: ...
 
-    def offers(self, most: int) -> list[Reservation]:
+    def offers(self, most: int) -> list[Offer]:
         """The next reservations to try, in order. Each comes back through `decided`."""
 
-    def decided(self, decisions: Sequence[tuple[Reservation, Decision]]) -> None: ...
+    def decided(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None: ...
 
     def unavailable(self, error: Callable[[], Exception], since: float, patience: float) -> None:
         """The store has been down since then: fail those who have waited long enough for it."""
@@ -59,6 +68,7 @@ class Batcher:
         self._store, self._loop, self._waiters = store, loop, waiters
         self.counts = self._outbox = Outbox(store, self)
         self._reads: list[_Read] = []
+        self._turns = Turns()
         self._scans = 0  # that are using the connection
         self._task: asyncio.Task[None] | None = None
         self._work = asyncio.Event()
@@ -68,7 +78,7 @@ class Batcher:
         self._round_trip = 0.0  # of the last step
         self._failed = False  # whether the last step did
         self._down_since = inf  # the first failure since a call was last decided
-        self._born: Hashable = None
+        self._generation: Hashable = None
         fork_aware.add(self)
 
     def after_fork(self) -> None:
@@ -164,7 +174,7 @@ class Batcher:
             outbox.renew()
         # While the store is down, send no takes to test it: a failed take would need undoing.
         offers = [] if self._failed else self._waiters.offers(self._batch)
-        takes = [self._take(reservation, now) for reservation in offers]
+        takes = [self._take(offer, now) for offer in offers]
         changes, reads, self._reads = outbox.collect(), self._reads, []
         try:
             result = await self._step(changes, takes, reads)
@@ -175,7 +185,7 @@ class Batcher:
             self._store_down(error, now)
             await asyncio.sleep(RETRY)
         else:
-            lacking = self._note_births(result, changes) if result else set()
+            lacking = self._note_generations(result, changes) if result else set()
             self._waiters.decided(self._decisions(takes, result, lacking) if result else ())
             self._answer(reads, result, lacking)
         if outbox.has_leases:
@@ -183,11 +193,14 @@ class Batcher:
         if outbox.has_changes or self._reads:
             self._work.set()
 
-    def _take(self, reservation: Reservation, now: float) -> Take:
+    def _take(self, offer: Offer, now: float) -> Take:
         """A take is pinned if, to judge by the last step, its reply may well come late."""
+        reservation, claims = offer
         id, first_offered = reservation.entries = reservation.entries or self._outbox.new_id(now)
         pinned = _is_late(reservation, 2 * self._round_trip)
-        return Take(id, reservation, now - first_offered, pinned, LEAST_LEAD + 3 * self._round_trip)
+        claim_for = CLAIM_SLACK + 2 * (self._waiters.poll_interval + self._round_trip)
+        lead = LEAST_LEAD + 3 * self._round_trip
+        return Take(id, reservation, now - first_offered, claims, claim_for, pinned, lead)
 
     async def _step(
         self, changes: Changes, takes: list[Take], reads: list[_Read]
@@ -205,23 +218,23 @@ class Batcher:
             self._down_since = inf
         return result
 
-    def _note_births(self, result: StepResult, sent: Changes) -> set[str]:
+    def _note_generations(self, result: StepResult, sent: Changes) -> set[str]:
         """If the store lost anything, write again what we hold. Gives the meters short of it."""
-        if self._store.born not in (None, result.born):
+        if self._store.generation not in (None, result.generation):
             self._store.lost_at = monotonic()
-        if self._born not in (None, result.born):
+        if self._generation not in (None, result.generation):
             self._outbox.renew()
-        self._born = self._store.born = result.born
-        return self._outbox.restore(result.births, sent)
+        self._generation = self._store.generation = result.generation
+        return self._outbox.restore(result.generations, sent)
 
     def _decisions(
         self, takes: list[Take], result: StepResult, lacking: set[str]
-    ) -> list[tuple[Reservation, Decision]]:
-        decisions: list[tuple[Reservation, Decision]] = []
+    ) -> list[tuple[Reservation, OfferResult]]:
+        decisions: list[tuple[Reservation, OfferResult]] = []
         denials: dict[Hashable, tuple[Denied, Reservation]] = {}
         for take, answer in zip(takes, result.decisions, strict=True):
             reservation = take.reservation
-            decision: Decision
+            decision: OfferResult
             if answer is None:
                 decision = _same_denial(reservation, denials) or "offer again"
             elif isinstance(answer, Denied):
@@ -230,8 +243,8 @@ class Batcher:
             else:
                 reservation.mark, delay, reservation.seen = answer
                 decision = self._accept(take, result.now, delay, lacking)
-                if decision == "granted" and delay:
-                    self._loop.call_later(delay, self._waiters.decided, [(reservation, decision)])
+                if decision == "granted" and (delay or reservation.quotas.buckets):
+                    self._grant_at(reservation, self._loop.time() + delay)
                     continue
             decisions.append((reservation, decision))
         if takes:  # while the store denies, a long batch is mostly wasted
@@ -240,7 +253,17 @@ class Batcher:
             self._batch = min(size, LARGEST_BATCH)
         return decisions
 
-    def _accept(self, take: Take, store_time: float, delay: float, lacking: set[str]) -> Decision:
+    def _grant_at(self, reservation: Reservation, due: float) -> None:
+        now, at = self._loop.time(), self._turns.put_off(reservation, due)
+        if now < at:
+            self._loop.call_at(at, self._grant_at, reservation, due)
+        else:
+            self._turns.note_taken(reservation, now)
+            self._waiters.decided([(reservation, "granted")])
+
+    def _accept(
+        self, take: Take, store_time: float, delay: float, lacking: set[str]
+    ) -> OfferResult:
         """A grant is asked for again if it came late, or if its meter lacked what we hold."""
         reservation = take.reservation
         late = not take.pinned and _is_late(reservation, self._round_trip)
@@ -317,5 +340,5 @@ def _same_denial(
             denied, earlier = denials[quota.key]
             no_less = reservation.reserved[quota.unit] >= earlier.reserved[denied.quota.unit]
             if no_less and reservation.headroom == earlier.headroom:
-                return denied._replace(quota=quota)
+                return denied._replace(quota=quota, short=())
     return None

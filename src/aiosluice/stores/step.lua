@@ -5,8 +5,8 @@
 -- budget's index. Any of them may have been evicted or overwritten. A meter that is not whole
 -- begins anew.
 local INF, EPSILON, TICK, LAST_SECOND = 1e300, 1e-9, 1e-6, 1e15
-local PROBE_INTERVAL, REMEMBER, PEAK_WINDOWS, TIMER_SLACK = 1, 900, 3, 0.002
-local CLAIM_AFTER, CLAIM_FOR, FARTHEST, PAGE_ENTRIES = 0.2, 0.25, 512, 2000
+local PROBE_INTERVAL, REMEMBER, PEAK_WINDOWS, TIMER_SLACK, SHORT_TURN = 1, 900, 3, 0.002, 0.008
+local CLAIM_AFTER, LEAST_LIFE, FARTHEST, PAGE_ENTRIES = 0.2, 0.25, 512, 2000
 local call, min, max, pack, unpacked = redis.call, math.min, math.max, cmsgpack.pack, cmsgpack.unpack
 local step = cjson.decode(ARGV[1])
 local time = call("TIME")
@@ -29,8 +29,8 @@ local function new_learned()
     allowed = INF, window = 0, pace = INF, in_flight = INF, lesson = "" }
 end
 
-local function new_bucket()
-  return { level = 0, since = now, rate = 1 }
+local function new_bucket(since)
+  return { level = 0, since = since or now, rate = 1 }
 end
 
 local function is_like(value, example)
@@ -189,8 +189,14 @@ end
 
 local function add_to_bucket(b, amount, at, rate, delay)
   local level = level_at(b, at)
-  b.since = level > max(EPSILON, b.rate * TICK) and max(b.since, at) or delay < 0 and max(empty_at(b), at + delay) or at + delay
-  b.level, b.rate = level + amount, rate
+  local begins = level <= max(EPSILON, b.rate * TICK) and max(empty_at(b), at + delay) or at
+  b.level, b.since, b.rate = level + amount, max(b.since, begins), rate
+end
+
+local function drain_delay(quota, amount, rate, late)
+  if late > SHORT_TURN then return quota.margin end
+  if quota.burst / rate < SHORT_TURN then return quota.margin * amount / quota.burst - late end
+  return quota.margin - min(late, quota.margin / 2)
 end
 
 local function correct_bucket(m, reserved, used)
@@ -220,11 +226,23 @@ local function denied(cause, limit, wait, least_wait)
   return { cause = cause, limit = limit, wait = wait, least_wait = least_wait }
 end
 
+local function check_turn(m, quota, amount, headroom)
+  if not m.bucket then return nil end
+  local room = quota.burst > 0 and quota.burst - amount or 0
+  if headroom and headroom * quota.burst <= room then room = room - headroom * quota.burst end
+  local wait = time_until(m.bucket, room)
+  if wait <= 0 then return nil end
+  return denied(quota.burst > 0 and "count" or "learned", limit_for(m, quota), wait, quota.unit == 1 and wait or 0)
+end
+
 local function check(m, quota, amount, headroom, claimed)
   local learned, limit = m.learned, limit_for(m, quota)
   local most = quota.burst > 0 and quota.burst or limit
   if amount > most then return denied("never", most, INF, INF) end
-  if quota.burst > 0 then return nil end
+  if quota.burst > 0 then
+    local turn = claimed > 0 and check_turn(m, quota, amount + claimed, headroom)
+    return turn and denied(turn.cause, limit, turn.wait, 0) or nil
+  end
   if learned and now < learned.paused_until then
     return denied("server", limit, learned.paused_until - now, learned.paused_until - now)
   end
@@ -245,25 +263,17 @@ local function check(m, quota, amount, headroom, claimed)
   end
 end
 
-local function check_turn(m, quota, amount, headroom)
-  if not m.bucket then return nil end
-  local room = quota.burst > 0 and quota.burst - amount or 0
-  if headroom and headroom * quota.burst <= room then room = room - headroom * quota.burst end
-  local wait = time_until(m.bucket, room)
-  if wait <= 0 then return nil end
-  return denied(quota.burst > 0 and "count" or "learned", limit_for(m, quota), wait, quota.unit == 1 and wait or 0)
-end
-
 local function note_grant(m, quota, amount, headroom, at)
   if not headroom and m.per and quota.headroom > 0 and amount > max(1, quota.headroom * m.limit) then
     if at >= m.peak_until or amount > m.peak then m.peak = amount end
     if amount >= 0.9 * m.peak then m.peak_until = at + PEAK_WINDOWS * m.per end
   end
   if quota.burst > 0 then
-    m.bucket = m.bucket or new_bucket()
-    add_to_bucket(m.bucket, amount, at, limit_for(m, quota) / m.per, quota.margin)
+    m.bucket = m.bucket or new_bucket(0)
+    local rate = limit_for(m, quota) / m.per
+    add_to_bucket(m.bucket, amount, at, rate, drain_delay(quota, amount, rate, max(0, at - empty_at(m.bucket))))
   elseif m.bucket then
-    add_to_bucket(m.bucket, amount, at, m.bucket.rate, -TIMER_SLACK)
+    add_to_bucket(m.bucket, amount, at, m.bucket.rate, amount / m.bucket.rate < SHORT_TURN and -TIMER_SLACK or 0)
   end
   if quota.probe and not m.learned then
     m.learned = new_learned()
@@ -280,11 +290,14 @@ end
 
 local updates, kept = {}, 0
 
-function updates.remaining(m, learned, mark, remaining, reset, limit)
+function updates.remaining(m, learned, mark, remaining, reset, limit, unpinned)
   if limit > 0 then learned.announced = limit end
-  if mark >= learned.heard_at or remaining < learned.remaining then
+  local is_lowest = remaining < learned.remaining or (remaining > 0 and remaining == learned.remaining)
+  if mark >= learned.heard_at or is_lowest then
     set_remaining(m, remaining, true)
     learned.heard_at, learned.probe_at = now, now + reset
+  elseif m.per then
+    learned.cap = max(learned.cap, min(learned.cap + unpinned, remaining + m.used - m.pinned))
   end
 end
 
@@ -355,13 +368,15 @@ end
 local meters = {}
 
 -- The call that has been blocked longest, in any process, has room kept for it.
-local function check_take(m, quota, id, amount, headroom, waited, starving)
+local function check_take(m, quota, id, amount, headroom, waited, claimed, claim_for, lead)
   local claim, rank = m.claim, now - waited + (headroom and 1e9 or 0)
   local outranked = claim and now < claim.expires and claim.id ~= id and claim.rank < rank
   local denial = check(m, quota, amount, headroom, outranked and claim.amount or 0)
+  local turn = quota.burst > 0 and check_turn(m, quota, amount, headroom)
+  if turn and turn.wait > lead then denial = denial or turn end
   local blocked = denial and denial.cause ~= "never" and waited >= CLAIM_AFTER
-  if (blocked or (starving and m.per)) and not outranked then
-    m.claim = { id = id, amount = amount, rank = rank, expires = now + CLAIM_FOR }
+  if (blocked or claimed) and not outranked then
+    m.claim = { id = id, amount = amount, rank = rank, expires = now + claim_for }
   end
   m.limit = limit_for(m, quota)
   return denial
@@ -373,8 +388,8 @@ end
 
 -- Gives false if the take was not tried, a denial, or a list: whether it is marked, its delay, and
 -- for an HTTP call the fields of `Seen`.
-local function decide(quotas, id, amounts, headroom, waited, starving, lead)
-  local wanted, longest, delay = {}, nil, 0
+local function decide(quotas, id, amounts, headroom, waited, claims, claim_for, lead)
+  local wanted, short, longest, delay = {}, {}, nil, 0
   for position, quota in ipairs(quotas.all) do
     if amounts[quota.unit] > 0 then
       if meters[quota.meter].blocked then return false end
@@ -385,12 +400,15 @@ local function decide(quotas, id, amounts, headroom, waited, starving, lead)
   if wanted[1] and call("HEXISTS", meters[wanted[1].meter].hash, id) == 1 then return { true, 0 } end
   for _, quota in ipairs(wanted) do
     local m, amount = meters[quota.meter], amounts[quota.unit]
-    local denial, turn = check_take(m, quota, id, amount, headroom, waited, starving), check_turn(m, quota, amount, headroom)
+    local denial = check_take(m, quota, id, amount, headroom, waited, claims[quota.position + 1], claim_for, lead)
+    local turn = check_turn(m, quota, amount, headroom)
     if turn and turn.wait > lead then denial = denial or turn elseif turn then delay = max(delay, turn.wait) end
+    if denial then short[#short + 1] = quota.position end
     if denial and (not longest or is_longer(denial, longest)) then longest, denial.position = denial, quota.position end
   end
   if longest then
     meters[quotas.all[longest.position + 1].meter].blocked = true
+    longest.short = short
     return longest
   end
   local granted, server = { false, delay }, meters[quotas.server]
@@ -460,7 +478,7 @@ end
 
 local budgets = {}
 for i, m in ipairs(meters) do
-  local ends = math.ceil(max(m.expires, needed_until(m), now + CLAIM_FOR))
+  local ends = math.ceil(max(m.expires, needed_until(m), m.claim and m.claim.expires or 0, now + LEAST_LIFE))
   ends = min(ends, LAST_SECOND)
   if m.damaged then
     discard(i)
