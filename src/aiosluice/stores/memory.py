@@ -212,6 +212,7 @@ class MemoryStore(Store, Counts):
         return self.read_now(quotas)
 
     def read_now(self, quotas: Sequence[Quota]) -> list[MeterState]:
+        """As `read`, without a coroutine."""
         with self._lock:
             return [quota.meter.state(quota.id, clock()) for quota in quotas]
 
