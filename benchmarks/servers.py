@@ -53,7 +53,7 @@ frontend api
     timeout client 5m
     log global
     option dontlognull
-    log-format "%Ts.%ms %ST"
+    log-format "%[date(0,ms)]e-3 %ST"
     stick-table type ip size 10 expire 1h store http_req_rate({millis}ms)
     http-request track-sc0 src
     http-request return status 429 if {{ sc_http_req_rate(0) gt {limit} }}

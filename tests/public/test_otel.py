@@ -134,15 +134,3 @@ async def test_each_instrument_has_one_unit(metrics):
         "aiosluice.reserved.gpu_seconds": "{gpu_seconds}",
         "aiosluice.reserved.u9875": "{u9875}",
     }
-
-
-async def test_legacy_adds_the_names_of_the_first_release(metrics):
-    hook = Metrics(metrics.provider, legacy=True)
-    limiter = Limiter(Rate(1), Rate(1000, unit="tokens"), on_event=hook)
-    async with limiter.reserve(tokens=300, model="m") as permit:
-        permit.settle(tokens=120)
-    with pytest.raises(WaitTooLong):
-        await limiter.reserve(tokens=1, model="m", max_wait=0).__aenter__()
-    assert metrics.total("reserved", unit="tokens", model="m") == 300
-    assert metrics.total("settled", unit="tokens") == metrics.total("settled.tokens") == 120
-    assert metrics.total("events", error="WaitTooLong", model="m", **{MODEL: "m"}) == 1

@@ -20,6 +20,7 @@ PROBE_SPACING = 0.25  # of the time since the limit began to fill
 class Refusal(NamedTuple):
     sent: float
     replied: float
+    resumed: float  # a call that was sent before this was admitted before the refusal
     asked: float  # the wait that the server asked for, or 0
     size: float  # the tokens that the call reserved
     # The totals of all processes when it was sent:
@@ -39,8 +40,12 @@ class Block:
     def add(self, refusal: Refusal, overloaded: bool) -> None:
         self.refusals += 1
         self.overloaded &= overloaded
-        if not self.pauses or refusal.sent >= self.last.replied:
+        if not self.pauses or refusal.sent >= self.last.resumed:
             self.pauses.append(refusal)
+
+    def pause(self, until: float) -> None:
+        if self.last.resumed == self.last.replied:
+            self.pauses[-1] = self.last._replace(resumed=until)
 
     @property
     def began(self) -> float:
@@ -65,7 +70,7 @@ class Block:
         A call of the burst that was refused shows nothing, unless calls arrive `in_order`. Nor does
         one that only used the tokens which another call gave back.
         """
-        before = [p for p in self.pauses if (p.sent < sent if in_order else p.replied <= sent)]
+        before = [p for p in self.pauses if (p.sent < sent if in_order else p.resumed <= sent)]
         if not before or tokens < before[-1].tokens:
             return False
         self.pauses = before
@@ -75,7 +80,7 @@ class Block:
         """Whether calls have got through since the last pause, though they are not answered yet."""
         passed = refusal.requests > self.pauses[0].requests
         more_tokens = refusal.tokens - refusal.size >= self.last.tokens
-        return refusal.sent >= self.last.replied and passed and more_tokens
+        return refusal.sent >= self.last.resumed and passed and more_tokens
 
     def next_probe(self, fill: Fill | None, first_wait: float, now: float) -> float:
         """The wait before trying again.

@@ -20,15 +20,12 @@ class Attempt:
         "_pricing",
         "ended",
         "grant",
-        "pauses_when_sent",
         "reader",
         "sends",
     )
 
     def __init__(self, origin: Origin, pricing: Pricing, grant: Grant) -> None:
         self._origin, self._pricing, self.grant = origin, pricing, grant
-        streaks = origin.history.streaks
-        self.pauses_when_sent = streaks.pauses(grant.server_id) if streaks else 0
         self.sends = 0  # those that the sender has reported
         self.reader: UsageReader | None = None  # set if the reply's usage is wanted
         self.ended = False

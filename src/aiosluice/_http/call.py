@@ -159,7 +159,7 @@ class Call(Generic[R]):
             self._took_effect |= may_have_taken_effect(status)
             self._report_effect()
         if streaks := self._origin.history.streaks:
-            streaks.note_success(attempt.grant.server_id, attempt.pauses_when_sent)
+            streaks.note_success(attempt.grant.server_id, attempt.grant.sent_at)
         if readings or status >= 500:
             feedback = Feedback("accepted" if status < 500 else "failed", readings)
             route = self._origin.readings.route(readings, self.request, self.scope)
@@ -203,7 +203,7 @@ class Call(Generic[R]):
             failure = failure._replace(verdict="oversized")
         failure = retrier.read(attempt.grant, failure)
         decision = retrier.decide(
-            attempt,
+            attempt.grant,
             failure,
             origin.readings.route(failure.readings, self.request, self.scope),
             safe=self._is_safe_to_repeat(),

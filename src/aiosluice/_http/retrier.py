@@ -9,7 +9,6 @@ from .._core.feedback import Feedback
 from .._core.quota import Quota
 from .._core.runtime import clock
 from .._limiter import LONGEST_PAUSE, Grant
-from .attempt import Attempt
 from .failure import Failure
 from .origin import Origin
 from .retry import SINGLED_OUT, Decision, Tries, decide
@@ -47,16 +46,16 @@ class Retrier:
 
     def decide(
         self,
-        attempt: Attempt,
+        grant: Grant,
         failure: Failure,
         route: Quota | None,
         *,
         safe: bool,
         can_retry: bool,
     ) -> Decision:
-        origin, grant, now = self._origin, attempt.grant, clock()
+        origin, now = self._origin, clock()
         asked, streak = failure.asked_wait(), origin.history.streaks.current(grant.server_id, now)
-        so_far = streak.note_failure(self._rank, attempt.pauses_when_sent, now)
+        so_far = streak.note_failure(self._rank, grant.sent_at, now)
         self._count(grant, failure, now)
         decision = decide(
             failure.verdict,
@@ -71,7 +70,10 @@ class Retrier:
         )
         grant.replied(_feedback(failure, decision, route), route)
         if decision.pause == "all":
-            streak.note_pause(so_far.pauses, asked, decision.wait)
+            until = now + decision.wait * 0.999  # a timer may ring a little early
+            streak.note_pause(so_far.pauses, asked, until)
+            if self._teaches:
+                origin.limiter.learner(grant).note_pause(until)
             if now - streak.began > LONGEST_PAUSE:
                 grant.give_up_waiters(decision.wait)
         return decision

@@ -78,7 +78,7 @@ class Learner:
         now, sent, block = clock(), grant.sent_at, self._block
         requests = grant.seen.requests - self.traffic.refused_since(sent)
         size, tokens = grant.reserved_of("tokens"), _tokens_with(grant)
-        refusal = Refusal(sent, now, asked or 0, size, requests, tokens)
+        refusal = Refusal(sent, now, now, asked or 0, size, requests, tokens)
         self.traffic.note_refused(now)
         if self.traffic.recent_refusals == RECENT:
             self._noisy_until = -inf
@@ -87,6 +87,10 @@ class Learner:
         if block is None or (block.lesson.pace < inf and block.had_ended_before(refusal)):
             block = self._block = _OpenBlock()
         block.add(refusal, overloaded)
+
+    def note_pause(self, until: float) -> None:
+        if self._block:
+            self._block.pause(until)
 
     async def refused(self, grant: Grant) -> None:
         with suppress(StoreUnavailable):

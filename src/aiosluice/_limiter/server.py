@@ -28,7 +28,7 @@ from .units import Units
 from .waiter import LONGEST_PAUSE, Outcome, Price, QueueLimit, TurnedAway, Waiter
 
 CROWD = 10  # waiting calls
-QUICK = 0.01  # of a window: a round trip that doubling can afford
+QUICK, QUICK_SHARE = 0.25, 0.05  # a round trip that doubling can afford: seconds, and of a window
 
 
 @dataclass(slots=True)
@@ -138,7 +138,7 @@ class ServerLimiter(BaseLimiter):
         """
         self._untried = False
         window = min((quota.per for quota in grant.quotas.windows if quota.per), default=0)
-        if grant.quotas.server and clock() - grant.sent_at < QUICK * window:
+        if grant.quotas.server and clock() - grant.sent_at < min(QUICK, QUICK_SHARE * window):
             grant.counts.update(grant.quotas.server, Pause(0))
 
     def learner(self, grant: Grant) -> Learner:
