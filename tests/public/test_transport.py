@@ -442,7 +442,7 @@ async def test_retries_obey_the_server_and_each_is_counted(connect, sdk):
 @pytest.mark.parametrize(
     ("reply", "error", "sends"),
     [
-        pytest.param(says(429), "RateLimitError", ATTEMPTS, id="429"),
+        pytest.param(says(429, None, {"retry-after": "1"}), "RateLimitError", ATTEMPTS, id="429"),
         pytest.param(says(503), "APIStatusError", ATTEMPTS, id="503"),
         pytest.param(says(400), "BadRequestError", 1, id="400"),
         pytest.param(says(401), "AuthenticationError", 1, id="401"),

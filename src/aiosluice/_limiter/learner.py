@@ -265,5 +265,6 @@ def _keeps_calls_back(lesson: Lesson, block: _OpenBlock | None) -> bool:
 
 
 def _tokens_with(grant: Grant) -> float:
-    """The tokens of all calls up to this one; 0 if the server had shown nothing before it."""
-    return grant.seen.tokens + grant.reserved_of("tokens") if grant.is_marked else 0
+    """The tokens of all calls up to this one; 0 if no meter has been adding them up."""
+    counted = grant.is_marked and grant.quotas.server_tokens
+    return grant.seen.tokens + grant.reserved_of("tokens") if counted else 0

@@ -65,6 +65,7 @@ def azure_openai(
             ceiling_fields=NEWER_CEILINGS_FIRST,
         ),
         window=per,
+        refusals_count=True,
         resend=True,
         judge=judge_openai,
         errors_in_200=ErrorsIn200(),

@@ -76,6 +76,7 @@ def openai(
             ceiling_fields=NEWER_CEILINGS_FIRST,
         ),
         window=per,
+        refusals_count=True,
         resend=True,
         judge=judge_openai,
         errors_in_200=ErrorsIn200(),
