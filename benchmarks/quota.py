@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from aiosluice import MemoryStore, Session, providers
+from aiosluice import MemoryStore, Provider, Session, providers
 from aiosluice.testing import BackResto, Samsa, Userbot
 
 from . import peers
@@ -202,6 +202,17 @@ async def crowded(told, windows, options):
     return tally["done"], f"{2 * chat_share(tally, options) / windows:.0%}", refused, tally["lost"]
 
 
+async def untold(windows, options):
+    """With a provider that knows nothing of the server."""
+    async with (
+        Userbot(options.requests, options.tokens, **network(options)) as server,
+        Session(Provider("api"), server.url, store=MemoryStore()) as api,
+    ):
+        tally = await backlog(partial(ask, api, options, options.max_tokens), options, windows)
+    share = f"{chat_share(tally, options) / windows:.0%}"
+    return tally["done"], share, server.statuses[429], tally["lost"]
+
+
 def in_virtual_time(work):
     import looptime
 
@@ -229,8 +240,12 @@ def run(options):
         yield table((work, "Calls done", "Share of quota", "429s", "Lost"), rows)
 
     if not installed("looptime"):
-        yield "The run beside another program is left out: looptime is not installed."
+        yield "The runs in virtual time are left out: looptime is not installed."
         return
+    title = "Chat with no configuration, 10 windows"
+    row = ('`Provider("api")`', *in_virtual_time(untold(10, options)))
+    yield table((title, "Calls done", "Share of quota", "429s", "Lost"), [row])
+
     windows = 10 * options.windows
     rows = [
         (name, *in_virtual_time(crowded(told, windows, options)))

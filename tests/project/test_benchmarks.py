@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 TABLES = {
-    "quota": 5,
+    "quota": 6,
     "real_limiters": 1,
     "fitting": 1,
     "estimate": 1,
