@@ -130,7 +130,7 @@ def allow_collection(
 class Connector(TCPConnector):
     """It has no queue, so what is admitted leaves at once.
 
-    Calls in flight may use half of the files that the process can have open. So that the idle
+    Calls in flight may use over half of the files that the process can have open. So that idle
     connections of many sessions do not use up the rest, they are closed once they take a quarter.
     """
 
