@@ -186,7 +186,7 @@ class Grant:
             if found := self._remaining(reading, feedback, route):  # the tightest comes last
                 quota, remaining = found
                 said[quota] = remaining._replace(unpinned=starts * self.reserved[quota.unit])
-        if self._server.probe and self._accepted and any(q.id.unit == "requests" for q in said):
+        if self._server.probe and self._accepted and said:
             said.setdefault(self._server, Remaining(mark, inf, 0, 0))  # doubling is over
         if mark and (feedback.pause is None or paused is not self._server):
             for quota in filter(None, [*slots, self._server, self.quotas.route]):
