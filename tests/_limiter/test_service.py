@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import logging
 
 import pytest
@@ -211,3 +212,20 @@ async def test_events_follow_a_call_and_cannot_break_it():
     assert (events[1].status, events[4].seconds) == (429, about(1.15, 0.16))
     assert (events[5].amounts, events[5].model) == ({"requests": 1, "tokens": 8}, "m")
     assert KEY not in repr(events)
+
+
+async def test_status_lets_other_tasks_run_and_its_rows_are_plain_records():
+    async def count_turns():
+        while True:
+            turns.append(await asyncio.sleep(0))
+
+    limiter, turns = Limiter(Rate(9), Slots(1, scope=("key",))), []
+    for key in range(6000):
+        await admit(limiter, key=str(key))
+    task = await start(count_turns())
+    status = await limiter.status()
+    task.cancel()
+    order = [(row.scope, row.unit, row.per) for row in status.limits]
+    assert (len(order), order == sorted(order), len(turns) > 60) == (12_000, True, True)
+    assert dataclasses.asdict(status)["limits"][1]["used"] == 1
+    assert not gc.is_tracked(status.limits[0])

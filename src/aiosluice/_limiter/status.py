@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from asyncio import get_running_loop
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import heapq
+from asyncio import get_running_loop, sleep
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import FrozenInstanceError, astuple, dataclass, replace
+from itertools import chain, islice
 from math import inf
+from operator import attrgetter
 from typing import Literal
+
+from msgspec import Struct
 
 from .._core.limits import Limit
 from .._core.meter import MeterState, effective_limit
@@ -19,10 +24,15 @@ from .schedulers import scheduler_of
 
 SHOWN = 20  # limits printed; the record holds all
 SERVER_UNIT = "allowance"  # the `unit` of the server meter's row
+SORT_PAGE = 5000  # rows
+
+_ORDER = attrgetter("scope", "unit", "per")
 
 
-@dataclass(frozen=True)
-class LimitStatus:
+# It acts as a frozen dataclass. But the collector does not track a `Struct` like this one, so making
+# many rows cannot start a full collection, which would block the loop.
+@dataclass(init=False, repr=False, eq=False, match_args=False)
+class LimitStatus(Struct, gc=False):
     """One limit in one scope. Waiters are those of this process."""
 
     unit: str
@@ -42,6 +52,12 @@ class LimitStatus:
     rate: float = inf  # units a second
     in_flight: float = inf  # requests at once
     server_unit: str = "requests"  # what an "allowance" row counts
+
+    def __hash__(self) -> int:
+        return hash(astuple(self))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")
 
     def __str__(self) -> str:
         size = f" of {figure(self.limit)}" if self.limit < inf else ""
@@ -80,10 +96,11 @@ class Status:
         return sum(limit.waiting for limit in self.limits)
 
     def __str__(self) -> str:
-        pressing = sorted(self.limits, key=lambda limit: not limit.cause)
-        lines = [escape(self.name), *map(str, pressing[:SHOWN])]
-        if len(pressing) > SHOWN:
-            lines.append(f"and {len(pressing) - SHOWN:,} more")
+        pressing = (limit for limit in self.limits if limit.cause)
+        others = (limit for limit in self.limits if not limit.cause)
+        lines = [escape(self.name), *map(str, islice(chain(pressing, others), SHOWN))]
+        if len(self.limits) > SHOWN:
+            lines.append(f"and {len(self.limits) - SHOWN:,} more")
         if self.repeats:
             lines.append(
                 f"{self.repeats:,} cut answers asked again ({figure(self.repeated_tokens)} tokens)"
@@ -126,7 +143,7 @@ async def report(
         LimitStatus(limit.unit, limit.per or 0, "", limit.limit, burst=bool(limit.burst))
         for limit in unused.values()
     ]
-    return _status(budget, [*rows.values(), *idle])
+    return await _status(budget, chain(rows.values(), idle))
 
 
 async def survey(store: SharedStore) -> list[Status]:
@@ -138,18 +155,28 @@ async def survey(store: SharedStore) -> list[Status]:
             budgets.setdefault(state.id.budget, {})[state.id] = _row(state, state.limit)
 
     await scheduler_of(store, get_running_loop()).counts.scan(None, add)
-    statuses = (_status(name, list(budgets[name].values())) for name in sorted(budgets))
+    statuses = [await _status(name, budgets[name].values()) for name in sorted(budgets)]
     return [status for status in statuses if status.limits]
 
 
-def _status(budget: str, rows: list[LimitStatus]) -> Status:
+async def _status(budget: str, rows: Iterable[LimitStatus]) -> Status:
     """A server meter is no limit of the user's, so it is shown only while it holds calls back."""
-    shown = [
+    shown = (
         row
         for row in rows
         if row.unit != SERVER_UNIT or row.cause or row.learned or row.allowed < row.limit < inf
-    ]
-    return Status(budget, tuple(sorted(shown, key=lambda row: (row.scope, row.unit, row.per))))
+    )
+    runs = [sorted(page, key=_ORDER) async for page in _pages(shown)]
+    merged = [row async for page in _pages(heapq.merge(*runs, key=_ORDER)) for row in page]
+    return Status(budget, tuple(merged))
+
+
+async def _pages(rows: Iterator[LimitStatus]) -> AsyncIterator[list[LimitStatus]]:
+    """Other tasks run between the pages."""
+    while page := list(islice(rows, SORT_PAGE)):
+        yield page
+        if len(page) == SORT_PAGE:
+            await sleep(0)
 
 
 def _row(state: MeterState, limit: float) -> LimitStatus:

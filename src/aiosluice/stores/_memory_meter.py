@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections.abc import Iterator, Mapping
 from math import inf
+from types import MappingProxyType
 from typing import NamedTuple
 
 from .._core.meter import EPSILON, Meter, MeterState
@@ -14,14 +15,18 @@ from ._base import Entry
 class Cell:
     """The entries that expire at one instant."""
 
-    __slots__ = ("amount", "expires")
+    __slots__ = ("amount", "expires", "next")
 
     def __init__(self, expires: float) -> None:
         self.expires = expires  # -inf once it has left its window
         self.amount = 0.0
+        self.next: Cell | None = None
 
 
-_NO_CELL = Cell(-inf)
+_NEVER = -inf  # one object for all meters
+_NO_CELL = Cell(_NEVER)
+_Named = tuple[float, float, str]  # expiry, amount, note
+_NO_NAMES: Mapping[str, _Named] = MappingProxyType({})
 
 
 class KeptRoom(NamedTuple):
@@ -33,28 +38,31 @@ class KeptRoom(NamedTuple):
 
 
 class MemoryMeter(Meter):
-    """Invariant: `used` is `pinned`, plus the amounts in `cells` and in `named`."""
+    """Invariant: `used` is `pinned`, plus the amounts in the cells and in `named`.
 
-    __slots__ = ("__weakref__", "cells", "claim", "named", "newest", "short_walks_until")
+    The cells are linked in order of expiry, as an empty deque would be most of a small meter.
+    """
 
-    def __init__(self, per: float | None) -> None:
-        super().__init__(per)
-        self.cells: deque[Cell] = deque()  # in order of expiry
+    __slots__ = ("__weakref__", "claim", "id", "named", "newest", "oldest", "short_walks_until")
+
+    def __init__(self, id: MeterId) -> None:
+        super().__init__(id.per)
+        self.id = id
+        self.oldest: Cell | None = None
         self.newest = _NO_CELL
-        self.named: dict[str, tuple[float, float, str]] = {}  # by id: expiry, amount, note
+        self.named = _NO_NAMES  # by the entry's id
         # Of the earliest call that has one. It binds only later calls: an earlier one that it
         # denied would block the claim's own call, and neither could ever go.
         self.claim: KeptRoom | None = None
-        self.short_walks_until = -inf
+        self.short_walks_until = _NEVER
 
     def without_running_calls(self) -> MemoryMeter:
-        copy = MemoryMeter(self.per)
+        copy = MemoryMeter(self.id)
         copy.learned, copy.peak, copy.peak_until = self.learned, self.peak, self.peak_until
         copy.named, copy.bucket = self.named, self.bucket
         copy.used = sum(amount for _, amount, _ in self.named.values())
-        for cell in self.cells:
-            copy.cells.append(Cell(cell.expires))
-            copy.cells[-1].amount = cell.amount
+        for cell in self._cells():
+            copy.add_cell(cell.expires, -inf).amount = cell.amount
             copy.used += cell.amount
         return copy
 
@@ -63,13 +71,17 @@ class MemoryMeter(Meter):
         before = self.named.get(entry.id)
         amount = min(entry.amount, before[1]) if before else entry.amount
         self.used += amount - (before[1] if before else 0)
-        self.named[entry.id] = now + entry.ttl, amount, entry.note
+        named = self.named = self.named if isinstance(self.named, dict) else {}
+        named[entry.id] = now + entry.ttl, amount, entry.note
 
     def add_cell(self, expires: float, now: float) -> Cell:
-        while self.cells and self.cells[0].expires <= now:
-            self.drop_oldest()
-        cell = self.newest = Cell(expires)
-        self.cells.append(cell)
+        self._drop_expired(now)
+        cell = Cell(expires)
+        if self.oldest is None:
+            self.oldest = cell
+        else:
+            self.newest.next = cell
+        self.newest = cell
         return cell
 
     def keep(self, amount: float, seconds: float, now: float) -> None:
@@ -78,19 +90,25 @@ class MemoryMeter(Meter):
         self.newest.amount += amount
         self.used += amount
 
-    def drop_oldest(self) -> None:
-        cell = self.cells.popleft()
-        self.used -= cell.amount
-        cell.expires = -inf
+    def _cells(self) -> Iterator[Cell]:
+        cell = self.oldest
+        while cell:
+            yield cell
+            cell = cell.next
+
+    def _drop_expired(self, now: float) -> None:
+        while (cell := self.oldest) and cell.expires <= now:
+            self.used -= cell.amount
+            self.oldest, cell.next, cell.expires = cell.next, None, -inf
 
     def expire(self, now: float) -> None:
-        cells = self.cells
-        while cells and cells[0].expires <= now:
-            self.drop_oldest()
+        if self.oldest and self.oldest.expires <= now:
+            self._drop_expired(now)
         if self.named:
-            for id in [id for id, entry in self.named.items() if entry[0] <= now]:
-                self.used -= self.named.pop(id)[1]
-        elif not cells:  # nothing to add up, so shed any rounding
+            if expired := [entry[1] for entry in self.named.values() if entry[0] <= now]:
+                self.used -= sum(expired)
+                self.named = {id: entry for id, entry in self.named.items() if entry[0] > now}
+        elif self.oldest is None:  # nothing to add up, so shed any rounding
             self.used = self.pinned = self.pinned if self.pinned > EPSILON else 0.0
         if self.claim and self.claim.until <= now:
             self.claim = None
@@ -98,7 +116,7 @@ class MemoryMeter(Meter):
 
     def is_idle(self, now: float) -> bool:
         self.expire(now)
-        return not (self.cells or self.named or now < self.needed_until())
+        return not (self.oldest or self.named or now < self.needed_until())
 
     def check_in_line(
         self, quota: Quota, amount: float, headroom: float | None, now: float, order: float
@@ -113,11 +131,11 @@ class MemoryMeter(Meter):
         return denied
 
     def time_to_free(self, amount: float, now: float) -> float:
-        if self.per is None and not self.cells:
+        if self.per is None and self.oldest is None:
             return min((entry[0] for entry in self.named.values() if entry[1]), default=inf) - now
         # A long walk is followed by short ones for a while, which may give too early a time.
-        most = len(self.cells) if now >= self.short_walks_until else 32
-        for steps, cell in enumerate(self.cells):
+        most = inf if now >= self.short_walks_until else 32
+        for steps, cell in enumerate(self._cells()):
             amount -= cell.amount
             if amount <= EPSILON or steps == most:
                 if steps > 1000:

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Iterable, Sequence
 from math import inf
 from threading import RLock
-from weakref import WeakValueDictionary
 
 from .._core.feedback import Update
 from .._core.meter import MeterState, seen
@@ -15,10 +14,12 @@ from .._core.quota import Denied, MeterId, Quota, Quotas, Reservation, longest
 from .._core.runtime import clock, fork_aware, running_loop
 from ._base import PAGE, Counts, Entry, Store, Visit
 from ._memory_meter import Cell, KeptRoom, MemoryMeter
+from ._memory_table import MeterTable
 
 __all__ = ["MemoryStore"]
 
 SWEEP_EVERY = 15.0  # seconds; sooner if the meters in use have doubled
+SWEEP_PAGE = 5000  # meters
 
 
 class MemoryStore(Store, Counts):
@@ -28,31 +29,26 @@ class MemoryStore(Store, Counts):
         super().__init__()
         # The busiest methods take this lock by hand, as `with` would cost a tenth of a whole call.
         self._lock = RLock()
-        # A meter lives while a quota refers to it, or while it is in `_in_use`.
-        self._meters: dict[str, WeakValueDictionary[MeterId, MemoryMeter]] = {}  # by budget
-        self._in_use: set[MemoryMeter] = set()
-        self._after_sweep = 0  # how many were in use then
+        self._tables: dict[str, MeterTable] = {}  # by budget
+        self._kept = self._after_sweep = 0  # meters in use: now, and when the last sweep ended
         self._sweep_by = -inf  # a sweep that has not come by then was on a loop that has ended
         self._mark = 1
         fork_aware.add(self)
 
     def after_fork(self) -> None:
         """Count in new meters, so that closing a permit inherited from the parent has no effect."""
-        self._lock, self._in_use, self._sweep_by = RLock(), set(), -inf
-        for meters in self._meters.values():
-            for id, meter in list(meters.items()):
-                meters[id] = copy = meter.without_running_calls()
-                self._in_use.add(copy)
+        self._lock, self._sweep_by, inherited = RLock(), -inf, self._tables
+        self._tables = {budget: MeterTable() for budget in inherited}
+        for budget, table in inherited.items():
+            for meter in table.meters():
+                self._tables[budget].keep(meter.without_running_calls())
 
     def meter(self, id: MeterId) -> MemoryMeter:
         with self._lock:
-            if id.budget not in self._meters:
-                self._meters[id.budget] = WeakValueDictionary()
-                self._keep(None, clock())
-            meters = self._meters[id.budget]
-            meter = meters.get(id)
-            if meter is None:
-                meter = meters[id] = MemoryMeter(id.per)
+            table = self._tables.get(id.budget)
+            meter = table and table.get(id)
+            if not meter:
+                self._keep(meter := MemoryMeter(id), clock())
             return meter
 
     def take(self, reservation: Reservation, now: float, order: float = inf) -> Denied | None:
@@ -218,42 +214,59 @@ class MemoryStore(Store, Counts):
 
     async def scan(self, budget: str | None, visit: Visit) -> None:
         with self._lock:
-            budgets = list(self._meters) if budget is None else {budget} & self._meters.keys()
-            meters = [item for name in budgets for item in self._meters[name].items()]
+            budgets = list(self._tables) if budget is None else {budget} & self._tables.keys()
+            meters = [meter for name in budgets for meter in self._tables[name].meters()]
         for start in range(0, len(meters), PAGE):
             if start:
                 await asyncio.sleep(0)
             with self._lock:
                 now = clock()
-                states = [meter.state(id, now) for id, meter in meters[start : start + PAGE]]
+                states = [meter.state(meter.id, now) for meter in meters[start : start + PAGE]]
             visit(states)
 
     def _add_cell(self, meter: MemoryMeter, expires: float, now: float) -> Cell:
-        if not meter.cells or now > self._sweep_by:
+        if meter.oldest is None or now > self._sweep_by:
             self._keep(meter, now)
         return meter.add_cell(expires, now)
 
-    def _keep(self, meter: MemoryMeter | None, now: float) -> None:
+    def _keep(self, meter: MemoryMeter, now: float) -> None:
         """Hold on to a meter that has something to remember, and see that a sweep is coming."""
-        if meter is not None:
-            self._in_use.add(meter)
-        doubled = len(self._in_use) == 2 * self._after_sweep + 1000
-        if (doubled or now > self._sweep_by) and (loop := running_loop()):
-            delay = 0 if doubled else max(SWEEP_EVERY, len(self._in_use) * 1e-4)
+        if (table := self._tables.get(meter.id.budget)) is None:
+            table = self._tables[meter.id.budget] = MeterTable()
+        added = table.keep(meter)
+        self._kept += added
+        if added and self._kept == 2 * self._after_sweep + 1000:
+            self._plan_sweep(0, now)
+        elif now > self._sweep_by:
+            self._plan_sweep(max(SWEEP_EVERY, self._kept * 1e-4), now)
+
+    def _plan_sweep(self, delay: float, now: float, left: list[MemoryMeter] | None = None) -> None:
+        if loop := running_loop():
             self._sweep_by = now + delay + 1
-            loop.call_later(delay, self._sweep_if_alive, weakref.ref(self), self._sweep_by)
+            loop.call_later(delay, self._sweep_if_alive, weakref.ref(self), self._sweep_by, left)
 
     @staticmethod
-    def _sweep_if_alive(reference: weakref.ref[MemoryStore], planned: float) -> None:
+    def _sweep_if_alive(
+        reference: weakref.ref[MemoryStore], planned: float, left: list[MemoryMeter] | None
+    ) -> None:
         if (store := reference()) and planned == store._sweep_by:
-            store._sweep()
+            with store._lock:
+                store._sweep(left, clock())
 
-    def _sweep(self) -> None:
-        """Let go of idle meters."""
-        with self._lock:
-            now, self._sweep_by = clock(), -inf
-            self._in_use = {meter for meter in self._in_use if not meter.is_idle(now)}
-            self._after_sweep = len(self._in_use)
-            self._meters = {name: table for name, table in self._meters.items() if table}
-            if self._meters:
-                self._keep(None, now)
+    def _sweep(self, left: list[MemoryMeter] | None, now: float) -> None:
+        """Let go of idle meters, some at a time."""
+        if left is None:
+            left = [meter for table in self._tables.values() for meter in table.in_use.values()]
+        for _ in range(min(SWEEP_PAGE, len(left))):
+            if (meter := left.pop()).is_idle(now):
+                self._tables[meter.id.budget].let_go(meter)
+        if left:
+            return self._plan_sweep(0, now, left)
+        self._tables = {budget: table for budget, table in self._tables.items() if table}
+        for table in self._tables.values():
+            table.shrink()
+        self._kept = self._after_sweep = sum(len(table.in_use) for table in self._tables.values())
+        self._sweep_by = -inf
+        if self._tables:
+            self._plan_sweep(max(SWEEP_EVERY, self._kept * 1e-4), now)
+        return None
