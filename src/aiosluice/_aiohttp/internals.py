@@ -6,6 +6,7 @@ The tests exercise each against real servers, and pyproject.toml bounds aiohttp 
 from __future__ import annotations
 
 import asyncio
+import json
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -21,12 +22,18 @@ from aiohttp import (
     UploadTracker,
 )
 
+from .._core import jsontext
 from .._limiter import open_file_limit
 
 
 def serialize_json(http: ClientSession, value: Any) -> bytes:
-    dumps = http._json_serialize_bytes
-    return dumps(value) if dumps else http.json_serialize(value).encode()
+    """Only a model call gets the faster writer: other APIs may want aiohttp's bytes signed."""
+    if dumps := http._json_serialize_bytes:
+        return dumps(value)
+    theirs = http.json_serialize
+    if theirs is json.dumps and type(value) is dict and "model" in value:
+        return jsontext.dump(value)
+    return theirs(value).encode()
 
 
 def middlewares_of(http: ClientSession) -> Sequence[ClientMiddlewareType]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from yarl import URL
 
+from .._core import jsontext
 from .._core.errors import RequestFailed
 from .._http import CallOptions
 from .._http.failure import QUOTED, Failure
@@ -39,7 +39,7 @@ class Whole:
         """The parsed body of a success."""
         self.check(name)
         try:
-            return json.loads(self.body) if self.body else None
+            return jsontext.load(self.body) if self.body else None
         except (ValueError, RecursionError):
             raise self.failure(name, " with a body that is not JSON") from None
 

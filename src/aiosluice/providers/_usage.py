@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from .._core import jsontext
 from ._endpoints import field_at
 
 Translate = Callable[[Mapping[str, Any]], Mapping[str, Any]]
@@ -36,7 +37,7 @@ class Usage:
 def parse_json(body: bytes) -> Any:
     """None if it is not JSON."""
     try:
-        return json.loads(body)
+        return jsontext.load(body)
     except (ValueError, RecursionError):
         return None
 
