@@ -15,7 +15,7 @@ import redis
 from aiohttp import web
 from support import CHAT, KEY, chat, reply, serve, session, start, used, virtual
 
-from aiosluice import Cache, MemoryStore, RequestFailed, Session, providers
+from aiosluice import Cache, MemoryStore, NeverFits, RequestFailed, Session, providers
 from aiosluice.httpx2 import Transport
 from aiosluice.testing import Userbot
 
@@ -119,6 +119,16 @@ async def test_a_call_that_nobody_wants_any_more_is_not_sent():
     assert len(server.log) == 1
 
 
+async def test_a_call_does_not_fail_for_the_price_that_another_gave():
+    async with (
+        serve(numbered) as server,
+        session(providers.userbot(), server, cache=Cache()) as api,
+    ):
+        calls = api.fetch(CHAT, json=ASK, tokens=10**9), api.fetch(CHAT, json=ASK)
+        error, answer = await asyncio.gather(*calls, return_exceptions=True)
+    assert (type(error), answer["n"]) == (NeverFits, 0)
+
+
 async def test_without_the_cache_every_call_is_sent():
     async with serve(numbered) as server:
         async with session(providers.userbot(), server) as api:
@@ -136,6 +146,7 @@ async def test_without_the_cache_every_call_is_sent():
         ({}, {"tenant": "other"}),
         ({}, {"headers": {"Authorization": "Bearer other"}}),
         ({}, {"headers": {"OpenAI-Project": "other"}}),
+        ({}, {"headers": {"Host": "other"}}),
         ({}, {"params": {"version": 2}}),
         ({"api_key": "other"}, {}),
         ({"headers": {"X-User": "other"}}, {}),

@@ -273,7 +273,8 @@ async def test_bad_texts_fail_alone_and_the_list_keeps_the_rest(bad):
     assert list(error.errors) == list(bad)
     assert (error.status, error.sent, error.errors[bad[0]].status) == (400, True, 400)
     assert error.vectors == [None if "BAD" in text else server.vector(text) for text in wanted]
-    assert sum(map(len, server.embedded)) == 128 - len(bad)
+    tried_again = len(server.log) // 32  # a good text, after each long run of refusals
+    assert 0 <= sum(map(len, server.embedded)) - (128 - len(bad)) <= tried_again
     assert len(server.log) <= 16 * len(bad)
 
 
@@ -303,6 +304,31 @@ async def test_a_fault_that_is_not_in_the_texts_ends_the_call_early(status, body
     assert {type(error) for error in caught.value.errors.values()} == {kind}
     assert KEY not in f"{caught.value} {caught.value.body}"
     assert len(server.log) <= most + 2
+
+
+@virtual
+@pytest.mark.parametrize("accepted", [0, 2])
+async def test_a_server_that_begins_to_refuse_any_text_is_not_sent_each_alone(accepted):
+    def answer(request, n):
+        said = f"The key has expired (request id: 20240101{n:08})"
+        return lengths(server) if n < accepted else reply(400, {"error": {"message": said}})
+
+    async with serve(answer) as server, session(Provider("acme", Rate(10, 1)), server) as api:
+        with pytest.raises(EmbeddingFailed) as caught:
+            await api.embed(texts(3000), model="e")
+    assert sum(map(bool, caught.value.vectors)) == sum(map(len, inputs(server)[:accepted]))
+    assert len(server.seen) < 100
+
+
+@virtual
+async def test_texts_that_fail_with_an_earlier_group_say_that_they_were_not_sent():
+    async with (
+        serve(lambda *_: reply(401)) as server,
+        session(Provider("acme", Rate(1)), server) as api,
+    ):
+        errors = await each(api, texts(3000))
+    assert {error.status for error in errors} == {401}
+    assert sum(error.sent for error in errors) == sum(map(len, inputs(server))) < 3000
 
 
 @virtual
@@ -346,6 +372,46 @@ async def test_max_wait_counts_from_each_callers_own_call():
         assert all(isinstance(error, WaitTooLong) and not error.sent for error in errors)
         await asyncio.sleep(40)
         assert await each(api, "ab", max_wait=30) == list(map(server.vector, "ab"))
+
+
+@virtual
+@pytest.mark.parametrize("refusal", [429, 503, 400])
+async def test_a_group_that_is_sent_again_keeps_the_callers_who_can_wait(refusal):
+    async with (
+        serve(lambda _, n: reply(refusal) if n == 1 else lengths(server)) as server,
+        session(Provider("acme", Rate(1, 9)), server) as api,
+    ):
+        await api.embed("first", model="e")
+        early = await start(api.embed("a", model="e", max_wait=12))
+        await asyncio.sleep(8.5)
+        assert await api.embed("bb", model="e", max_wait=12) == [2]
+        assert isinstance(early.exception(), WaitTooLong)
+    assert inputs(server) == [["first"], ["a", "bb"], ["bb"]]
+
+
+@virtual
+async def test_max_wait_holds_while_the_most_texts_are_in_flight():
+    async def slowly(request, n):
+        response = lengths(server)
+        await asyncio.sleep(200)
+        return response
+
+    async with serve(slowly) as server, session(Provider("acme", Rate(1000, 1)), server) as api:
+        backlog = await start(api.embed(map(str, range(8400)), model="e", max_wait=30))
+        await asyncio.sleep(10)
+        began = now()
+        with pytest.raises(WaitTooLong, match="earlier texts"):
+            await api.embed("late", model="e", max_wait=30)
+        assert now() - began == about(30)
+        assert len(await backlog) == 8400
+
+
+async def test_max_wait_adds_little_work_to_a_long_backlog():
+    provider = Provider("acme", Rate(PLENTY), max_inputs=20)
+    async with serve(lambda *_: lengths(server)) as server, session(provider, server) as api:
+        with counting_our_function_calls() as counted:
+            await each(api, texts(4000), max_wait=3600)
+    assert counted.calls < 100 * 4000
 
 
 async def test_shedding_a_crowd_takes_little_work_for_each_caller():

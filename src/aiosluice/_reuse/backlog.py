@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from copy import copy
+from itertools import chain, islice, takewhile
 from math import inf
 from typing import Any
 
+from .._core.errors import SluiceError
 from .order import Order
 from .vectors import Vector
 
@@ -27,7 +29,7 @@ class Backlog:
         self.wanted: dict[str, dict[Order, None]] = {}
         self.queued: OrderedDict[str, None] = OrderedDict()
         self.tokens: dict[str, float] = {}  # what callers said to reserve for each text
-        self._timed: deque[Order] = deque()  # those with a deadline, soonest first
+        self._timed: OrderedDict[Order, None] = OrderedDict()  # with a deadline, soonest first
 
     def add(self, order: Order, tokens: float | None) -> list[str]:
         """Gives the texts that nobody wanted before. `tokens` are shared out by length."""
@@ -38,11 +40,16 @@ class Backlog:
             rate = tokens / sum(len(text) + 1 for text in order.results)
             self.tokens.update((text, rate * (len(text) + 1)) for text in new)
         if order.deadline < inf:
-            self._drop_ended()
-            self._timed.append(order)
+            self._timed[order] = None
         return new
 
-    def withdraw(self, order: Order, texts: Iterable[str]) -> None:
+    def remove(self, order: Order) -> None:
+        """Its caller has its results, or has gone."""
+        self._timed.pop(order, None)
+        if order.left:
+            self._withdraw(order, order.results)
+
+    def _withdraw(self, order: Order, texts: Iterable[str]) -> None:
         for text in texts:
             if (orders := self.wanted.get(text)) is not None:
                 orders.pop(order, None)
@@ -68,29 +75,35 @@ class Backlog:
             for order in self._forget(text):
                 order.give(text, error)
 
+    def fail_queued(self, error: Exception) -> None:
+        """With the error of other texts, which may have been sent."""
+        if isinstance(error, SluiceError) and error.sent:
+            error = copy(error)
+            error.sent = False
+        self.fail(self.queued, error)
+
     def first_deadline(self) -> float:
-        """The soonest of the callers who may have a text in the queue."""
+        """The soonest of the callers who have a text in the queue."""
         for order in self._timed:
-            if any(self._is_queued(text, order) for text in reversed(order.results)):
+            likeliest_first = chain(islice(self.queued, 1), reversed(order.results))
+            if any(self._is_queued(text, order) for text in likeliest_first):
                 return order.deadline
         return inf
 
-    def expire(self, deadline: float, error: Exception) -> None:
-        """Fail the queued texts of the callers who cannot wait beyond `deadline`."""
+    def queued_until(self, deadline: float) -> list[str]:
+        """The queued texts that have a caller who cannot wait beyond `deadline`."""
         if deadline == inf:
-            self.fail(self.queued, error)
-        for order in self._timed:
-            if order.deadline > deadline:
-                break
-            texts = [text for text in order.results if self._is_queued(text, order)]
-            self.withdraw(order, texts)
-            for text in texts:
-                order.give(text, error)
-        self._drop_ended()
+            return list(self.queued)
+        orders = takewhile(lambda order: order.deadline <= deadline, self._timed)
+        texts = (text for order in orders for text in order.results if text in self.queued)
+        return list(dict.fromkeys(texts))
 
-    def _drop_ended(self) -> None:
-        while self._timed and self._timed[0].done.done():
-            self._timed.popleft()
+    def expire(self, texts: Iterable[str], deadline: float, error: Exception) -> None:
+        """Fail these texts for the callers who cannot wait beyond `deadline`."""
+        for text in texts:
+            for order in [each for each in self.wanted.get(text, ()) if each.deadline <= deadline]:
+                self._withdraw(order, [text])
+                order.give(text, error)
 
     def _is_queued(self, text: str, order: Order) -> bool:
         return text in self.queued and order in self.wanted[text]
@@ -139,6 +152,20 @@ class TextGroup:
         if not self.texts:
             raise Unwanted
         return self.texts
+
+    def deadline(self) -> float:
+        """The soonest of its callers'."""
+        if not self.is_sealed:
+            return self._backlog.first_deadline()
+        orders = (order for text in self.texts for order in self._backlog.wanted.get(text, ()))
+        return min((order.deadline for order in orders), default=inf)
+
+    def expire(self, deadline: float, error: Exception) -> None:
+        """Fail the callers who cannot wait beyond `deadline`."""
+        backlog = self._backlog
+        texts = self.texts if self.is_sealed else backlog.queued_until(deadline)
+        backlog.expire(texts, deadline, error)
+        self.texts = backlog.still_wanted(self.texts)
 
     def part(self, texts: Sequence[str]) -> TextGroup:
         """A sealed group of some of its texts."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -11,6 +12,7 @@ from ..providers import Reply
 
 SAMPLES = 6
 _GOLDEN = 0.618034  # its multiples fall evenly, and in step with no pattern
+_ID = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]{12,}")  # some proxies put one in each message
 
 Fault = Literal[
     "texts",  # maybe of one of them, or of their number: a smaller request may succeed
@@ -39,8 +41,8 @@ def fault_of(error: Exception) -> Fault:
 def same_refusal(one: Exception, other: Exception) -> bool:
     if not (isinstance(one, RequestFailed) and isinstance(other, RequestFailed)):
         return False
-    said = [(error.status, _reply(error).message or error.body) for error in (one, other)]
-    return said[0] == said[1]
+    said = [_ID.sub("", _reply(error).message or error.body) for error in (one, other)]
+    return one.status == other.status and said[0] == said[1]
 
 
 def samples(texts: Sequence[str]) -> list[str]:

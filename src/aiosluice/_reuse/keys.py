@@ -14,7 +14,7 @@ from .._http import CallOptions, Origin
 
 # Any other header may be a credential or change the answer, and so is a part of the key.
 _INCIDENTAL = re.compile(
-    r"accept-encoding|connection|content-(length|type)|host|user-agent|x-stainless-.*"
+    r"accept-encoding|connection|content-(length|type)|user-agent|x-stainless-.*"
     r"|(x-)?idempotency-key|x-(client-)?request-id|traceparent|tracestate|baggage|sentry-trace"
 )
 _CDN_COOKIES = ("__cf_bm=", "_cfuvid=", "__cflb=")  # Cloudflare sets these anew for each client
@@ -37,6 +37,8 @@ class Identity(NamedTuple):
                 kept += [(name, each) for each in cookies if not each.startswith(_CDN_COOKIES)]
             elif name == "cache-control" and _NO_CACHE.search(value):
                 return None
+            elif name == "host" and value == url.host_port_subcomponent:
+                continue  # only some HTTP libraries show it. Any other value names another server
             elif not _INCIDENTAL.fullmatch(name):
                 kept.append((name, value))
         kept.sort(key=lambda header: header[0])

@@ -55,13 +55,14 @@ class ReplyCache:
     ) -> Whole | None:
         """The reply to a POST. None if it may not be cached, and so is for the caller to send.
 
-        Calls are merged only if they have the same `manner`, and may wait in the same way.
+        Calls are merged only if they have the same `manner`, price and way of waiting.
         """
         if not (identity and (model := cacheable_model(origin, identity.path, body))):
             return None
         key = identity.with_body("reply", body)
         loop = asyncio.get_running_loop()
-        name = loop, key, manner, options.background, options.max_wait, options.in_flight
+        price = options.model, options.tokens, repr(options.cost)
+        name = loop, key, manner, price, options.background, options.max_wait, options.in_flight
         merged = name in self._flights
         if not merged:
             self._flights[name] = _Flight(spawn(self._get(key, ask), inherit_context=True))
