@@ -52,14 +52,14 @@ def write_input(path: Path, rows: int) -> None:
             print(json.dumps(call), file=file)
 
 
-def measure(command: list[str]) -> tuple[float, float, float]:
+def measure(command: list[str], expected: int = 0) -> tuple[float, float, float]:
     """Run a command to its end: seconds, CPU seconds and peak resident megabytes."""
     start = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         said = process.stderr.read()
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) != expected:
         sys.exit(said)
     megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, megabytes
