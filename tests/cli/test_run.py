@@ -20,7 +20,6 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
-from anyio.from_thread import start_blocking_portal
 from click.testing import CliRunner
 
 from aiosluice.cli import cli
@@ -103,13 +102,6 @@ def once(count):
 
 
 @pytest.fixture
-def serve():
-    """Run servers on another thread, since the command runs a loop of its own."""
-    with start_blocking_portal() as portal, ExitStack() as stack:
-        yield lambda server: stack.enter_context(portal.wrap_async_context_manager(server))
-
-
-@pytest.fixture
 def job(tmp_path, serve):
     job = Job(tmp_path)
     job.url = f"http://127.0.0.1:{serve(RawTestServer(job.handle)).port}"
@@ -125,7 +117,7 @@ def test_output_is_in_the_batch_format_and_a_second_run_sends_nothing(job):
     assert job.run("--concurrency", "1").exit_code == 0
     before = job.output.read_text()
     line = json.loads(before.splitlines()[0])
-    assert line.pop("id").startswith("aiosluice-v1-")
+    assert line.pop("id").startswith("aiosluice-v2-")
     response = {"status_code": 200, "request_id": "q1", "body": {"n": 1}}
     assert line == {"custom_id": "row-1", "response": response, "error": None}
     assert job.headers["Authorization"] == f"Bearer {KEY}"
@@ -174,19 +166,19 @@ def test_deleting_the_output_starts_over(job):
 
 def newer_journal(job):
     with closing(sqlite3.connect(job.journal)) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda job: job.rows(6), "has changed"),
+        (lambda job: job.input.write_text('{"n": 0}\n' * 5), "4 of the 4 rows"),
         (lambda job: job.journal.unlink(), "does not show it to be ours"),
         (lambda job: job.journal.write_text("Dear diary, " * 20), "not a database"),
         (lambda job: job.output.write_text('{"id": "theirs"}\n'), "Line 1 of"),
         (lambda job: job.output.write_text('{"no": "newline"}'), "Line 1 of"),
-        (lambda job: job.output.write_text('{"id": "aiosluice-v2-a-1"}\n'), "format version 2"),
-        (newer_journal, "format version 2"),
+        (lambda job: job.output.write_text('{"id": "aiosluice-v3-a-1"}\n'), "format version 3"),
+        (newer_journal, "format version 3"),
     ],
 )
 def test_what_is_not_this_runs_is_refused_and_left_alone(job, change, message):

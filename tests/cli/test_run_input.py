@@ -8,7 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from aiosluice.cli import cli
-from aiosluice.cli.run.inputs import Calls, Recipe
+from aiosluice.cli.run.inputs import Calls
+from aiosluice.cli.run.recipe import Recipe
 from aiosluice.cli.run.table import Table
 from aiosluice.providers import Tokens
 
@@ -20,7 +21,8 @@ CSV = ["--model", "m", "--prompt", "{text}"]
 def read(path, prompt=None, *, id_column=None, header_line=None, encoding="utf-8", url=None):
     table = prompt and Table(prompt, id_column, header_line, skip_empty=True)
     recipe = Recipe(BASE, url, "m", 20, Tokens(), table)
-    with closing(Calls(path, encoding, recipe, lambda *_, **__: None)) as calls:
+    with closing(Calls(recipe, lambda *_, **__: None)) as calls:
+        calls.read(path, encoding)
         return list(calls)
 
 
@@ -87,7 +89,7 @@ def test_cells_are_never_templates(file):
 
 def test_bare_bodies_take_what_they_lack_from_the_options(file):
     path = file('{"input": "a"}\n\n{"custom_id": 7, "model": "x", "max_tokens": 1}\n')
-    assert [call[1:] for call in read(path, url="/v1/responses")] == [
+    assert [call[1:5] for call in read(path, url="/v1/responses")] == [
         ("row-1", "POST", "/v1/responses", b'{"input":"a","model":"m","max_output_tokens":20}'),
         ("7", "POST", "/v1/responses", b'{"model":"x","max_tokens":1}'),
     ]

@@ -1,191 +1,148 @@
 """The input file as calls: read once, checked whole, and kept aside for sending."""
 
-import csv
-import hashlib
-import json
-import re
+import pickle
 import sqlite3
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from yarl import URL
+from typing import Any
 
 from ...errors import NeverFits
-from ...providers import Tokens
-from ...providers._endpoints import CEILINGS, field_at, with_field
-from .bodies import body_maker, chat_path
+from .bodies import shape_of
+from .csv_input import read_csv
+from .json_input import read_values
 from .messages import Refusal
-from .table import Table
+from .recipe import Call, Draft, Recipe
+from .table import Cells, Header, Table
+from .text import read_pieces, whole_lines
 
-LONGEST_LINE = 32_000_000  # characters; just above the largest request body that Userbot takes
 MOST_FAULTS = 20
-METHODS = ("POST", "GET", "PUT", "PATCH", "DELETE")
-SELECT = "SELECT rowid, custom_id, method, url, body FROM calls"
-UNDECODED = re.compile("[\udc80-\udcff]")
-
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-
-
-class Call(NamedTuple):
-    row: int  # its place among the calls, from 1
-    custom_id: str
-    method: str
-    url: str
-    body: bytes | None
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How rows become calls."""
-
-    base_url: str
-    path: str | None
-    model: str | None
-    max_tokens: int | None
-    rules: Tokens  # where the provider keeps the model and the ceiling
-    table: Table | None  # None for JSON Lines
-    preset: str | None = None
+WORKBOOKS = (".xlsx", ".xlsm")
+OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
+SMALL_BODY = 2000  # bytes
+SELECT = f"SELECT {', '.join(Call._fields)} FROM calls"
 
 
 class Calls:
     """Every call of a file, in a temporary database.
 
     So memory stays flat, and what is sent is what was checked, even if the file is then edited.
-    `fingerprint` stands for the calls, not for how the file spelled them.
     """
 
     def __init__(
-        self, source: Path, encoding: str, recipe: Recipe, quote: Callable[..., object]
+        self,
+        recipe: Recipe,
+        quote: Callable[..., object],
+        keep_cells: bool = False,
+        on_row: Callable[[Draft, Any], None] | None = None,
     ) -> None:
-        self._faults: list[str] = []
-        self._db = sqlite3.connect("")
-        self._db.executescript(
-            "PRAGMA cache_size = -16000; PRAGMA journal_mode = OFF;"
-            "CREATE TABLE calls (custom_id TEXT UNIQUE, method, url, body, line)"
+        """`on_row` is shown each good row's draft, and the JSON value that it came from, if any."""
+        self._recipe, self._quote, self._keep_cells, self._on_row = (
+            recipe,
+            quote,
+            keep_cells,
+            on_row,
         )
+        self._faults: list[str] = []
+        self._longest_quoted = 0
+        # A table is written from another thread, which only reads.
+        self.db = sqlite3.connect("", check_same_thread=False)
+        self.db.executescript("""
+            PRAGMA cache_size = -16000; PRAGMA journal_mode = OFF;
+            CREATE TABLE calls (
+                row INTEGER PRIMARY KEY, custom_id TEXT UNIQUE, method, url, body,
+                digest TEXT, max_tokens INTEGER, metadata TEXT, line);
+            CREATE TABLE cells (row, cells)""")
         self.count = 0
-        digest = hashlib.sha256()
-        lines = _lines(source, encoding)
-        table = recipe.table
-        rows = self._csv(lines, recipe, table) if table else self._jsonl(lines, recipe)
-        for line, custom_id, method, url, body in rows:
-            custom_id = f"row-{self.count + 1}" if custom_id is None else custom_id
-            try:
-                _check_call(custom_id, method, url, body)
-                _check_url(url, recipe.base_url)
-                if body is not None:
-                    _fill(body, method, url, recipe)
-                quote(method, url, json=body)  # raises if the call can never fit
-                call = str(custom_id), method, url, None if body is None else _encode(body).encode()
-                self._db.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", (*call, line))
-            except sqlite3.IntegrityError:
-                first = self._db.execute("SELECT line FROM calls WHERE custom_id = ?", call[:1])
-                self._fault(line, f"the id {custom_id!r} is also on line {first.fetchone()[0]}")
-            except ValueError as error:
-                self._fault(line, error.args[0] if isinstance(error, NeverFits) else str(error))
-            else:
-                digest.update(ascii(call).encode())
-                self.count += 1
+        self.header = Header(1, ["custom_id", "body"])
+        self.height = self.width = 0  # of the input as a table, without its header
+
+    def read(self, source: Path, encoding: str) -> None:
+        table, suffix = self._recipe.table, source.suffix.lower()
+        if suffix in OTHER_WORKBOOKS:
+            raise Refusal(f"{suffix} files cannot be read. Save {source} as .xlsx or CSV.")
+        if suffix in WORKBOOKS and not table:
+            raise Refusal("A workbook needs --prompt, as in --prompt 'Classify: {text}'.")
+        if table and table.sheet is not None and suffix not in WORKBOOKS:
+            raise Refusal(f"--sheet applies to .xlsx files, and {source} is not one.")
+        if table:
+            self._read_table(source, encoding, table)
+        else:
+            self._read_json(source, encoding)
         if self._faults or not self.count:
             raise Refusal(f"{source} has {'bad' if self._faults else 'no'} rows.", *self._faults)
-        self.fingerprint = digest.hexdigest()[:16]
+        self.width = max(self.width, len(self.header.names))
 
     def __iter__(self) -> Iterator[Call]:
-        return map(Call._make, self._db.execute(f"{SELECT} ORDER BY rowid"))
+        return map(Call._make, self.db.execute(f"{SELECT} ORDER BY row"))
 
     def __getitem__(self, row: int) -> Call:
-        return Call._make(self._db.execute(f"{SELECT} WHERE rowid = ?", (row,)).fetchone())
+        return Call._make(self.db.execute(f"{SELECT} WHERE row = ?", (row,)).fetchone())
+
+    def cells(self) -> Iterator[tuple[int | None, Cells]]:
+        """The input as a table, each row with the number of its call unless it was skipped."""
+        if self._recipe.table:
+            for row, cells in self.db.execute("SELECT row, cells FROM cells ORDER BY rowid"):
+                yield row, Cells(*pickle.loads(cells))
+        else:
+            for call in self:
+                texts = [call.custom_id, (call.body or b"").decode(), call.metadata or ""]
+                yield call.row, Cells(texts[: self.width])
 
     def close(self) -> None:
-        self._db.close()
+        self.db.close()
+
+    def _read_json(self, source: Path, encoding: str) -> None:
+        for line, row in read_values(read_pieces(source, encoding), self._fault):
+            if isinstance(row, dict):
+                self._add(line, self._recipe.draft(row), row)
+            else:
+                self._fault(line, "not a JSON object")
+        self.height = self.count
+        if self.db.execute("SELECT 1 FROM calls WHERE metadata IS NOT NULL").fetchone():
+            self.header.names.append("metadata")
+
+    def _read_table(self, source: Path, encoding: str, table: Table) -> None:
+        path = self._recipe.table_path()
+        asking = shape_of(path).asking
+        with ExitStack() as stack:
+            if source.suffix.lower() in WORKBOOKS:
+                from .xlsx_input import read_sheet  # openpyxl is slow to import
+
+                grid = stack.enter_context(read_sheet(source, table))
+            else:
+                grid = read_csv(whole_lines(read_pieces(source, encoding)), table, self._fault)
+            self.header = grid.header
+            if not grid.header.names:
+                return
+            for line, custom_id, prompt, cells in table.rows(grid, self._fault):
+                if prompt is not None:
+                    self._add(line, Draft(custom_id, "POST", path, asking(prompt)), None)
+                if self._keep_cells:
+                    row = None if prompt is None else self.count
+                    kept = row, pickle.dumps(tuple(cells))
+                    self.db.execute("INSERT INTO cells VALUES (?, ?)", kept)
+                    self.height, self.width = self.height + 1, max(self.width, len(cells.texts))
+
+    def _add(self, line: int, draft: Draft, value: Any) -> None:
+        try:
+            call, body = self._recipe.call(self.count + 1, draft)
+            # A table's calls differ only in their text, so a short one fits if a longer one did.
+            if (size := len(call.body or b"")) >= self._longest_quoted:
+                self._quote(call.method, call.url, json=body)  # raises if the call can never fit
+                self._longest_quoted = min(size + 1, SMALL_BODY) if self._recipe.table else 0
+            self.db.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*call, line))
+        except sqlite3.IntegrityError:
+            first = self.db.execute("SELECT line FROM calls WHERE custom_id = ?", (call.custom_id,))
+            self._fault(line, f"the id {call.custom_id!r} is also on line {first.fetchone()[0]}")
+        except (ValueError, RecursionError) as error:
+            self._fault(line, error.args[0] if isinstance(error, NeverFits) else str(error))
+        else:
+            self.count += 1
+            if self._on_row:
+                self._on_row(draft, value)
 
     def _fault(self, line: int, text: str) -> None:
         self._faults.append(f"line {line}: {text}")
         if len(self._faults) == MOST_FAULTS:
             raise Refusal(f"The input has bad rows. The first {MOST_FAULTS}:", *self._faults)
-
-    def _jsonl(self, lines: Iterator[str], recipe: Recipe) -> Iterator[tuple[Any, ...]]:
-        for line, text in enumerate(lines, 1):
-            if not text.strip():
-                continue
-            try:
-                row = json.loads(text)
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                self._fault(line, f"not one whole JSON object ({reason}); CSV needs --prompt")
-                continue
-            if not isinstance(row, dict):
-                self._fault(line, "not a JSON object")
-            elif len(row.keys() & {"custom_id", "method", "url", "body"}) > 1:
-                method, url = str(row.get("method", "POST")).upper(), row.get("url", recipe.path)
-                custom_id = row.get("custom_id")
-                yield line, "" if custom_id is None else custom_id, method, url, row.get("body")
-            else:
-                yield line, row.pop("custom_id", None), "POST", recipe.path, row
-
-    def _csv(self, lines: Iterator[str], recipe: Recipe, table: Table) -> Iterator[tuple[Any, ...]]:
-        csv.field_size_limit(LONGEST_LINE)
-        path = recipe.path or chat_path(recipe.preset, recipe.model)
-        if not (recipe.model or recipe.rules.endpoint("POST", URL(path).path).model):
-            raise Refusal("A CSV file needs --model.")
-        body_of = body_maker(path)
-        for line, custom_id, text in table.rows(lines, self._fault):
-            yield line, custom_id, "POST", path, body_of(text)
-
-
-def _lines(source: Path, encoding: str) -> Iterator[str]:
-    line = 0
-    try:
-        # Bytes that do not decode come through as lone surrogates, so their line can be named.
-        with source.open(encoding=encoding, errors="surrogateescape") as file:
-            while text := file.readline(LONGEST_LINE + 1):
-                if len(text) > LONGEST_LINE:
-                    raise Refusal(f"line {line + 1} is longer than {LONGEST_LINE:,} characters.")
-                if not text.isascii() and UNDECODED.search(text):
-                    raise UnicodeError
-                line += 1
-                yield text.removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise Refusal(
-            f"line {line + 1} is not {encoding} text. Save the file as UTF-8, or name its "
-            "encoding: --encoding cp1252 for Western European Excel's CSV, "
-            "--encoding utf-16 for its Unicode Text."
-        ) from error
-    except (OSError, LookupError) as error:
-        raise Refusal(f"Cannot read the input: {error}") from error
-
-
-def _fill(body: dict[str, Any], method: str, url: str, recipe: Recipe) -> None:
-    """Set what the options give and the row does not."""
-    if not (recipe.model or recipe.max_tokens):
-        return
-    rules = recipe.rules
-    endpoint = rules.endpoint(method, url.partition("?")[0])
-    if recipe.model and not endpoint.model:
-        body.setdefault("model", recipe.model)
-    fields = {*CEILINGS, *rules.ceiling_fields}
-    if recipe.max_tokens and all(field_at(body, field) is None for field in fields):
-        body |= with_field(body, rules.ceiling_field(endpoint), recipe.max_tokens)
-
-
-def _check_call(custom_id: object, method: object, url: object, body: object) -> None:
-    if type(custom_id) not in (str, int) or custom_id == "":
-        raise ValueError("the id (custom_id) is missing or is not text")
-    if method not in METHODS:
-        raise ValueError(f"the method {method!r} is not one of {', '.join(METHODS)}")
-    if not isinstance(url, str):
-        raise ValueError("no url; bare bodies need --path")
-    if not isinstance(body, dict) and (body is not None or method == "POST"):
-        raise ValueError("the body is missing or is not a JSON object")
-    if isinstance(body, dict) and body.get("stream"):
-        raise ValueError('answers are saved whole: remove "stream"')
-
-
-@lru_cache(maxsize=64)
-def _check_url(url: str, base_url: str) -> None:
-    is_path = url.startswith("/") and not url.startswith("//")
-    if not url.isprintable() or not (is_path or url.startswith(f"{URL(base_url).origin()}/")):
-        raise ValueError(f"the url {url!r} is neither a path (/v1/...) nor on --base-url's host")

@@ -1,11 +1,14 @@
 """What `run` says. Users' and servers' text reaches the terminal only through `printable`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 import click
 
 from ..._core.text import escape
+
+Fault = Callable[[int, str], None]  # reports a bad row by its line
 
 
 class Refusal(click.ClickException):
@@ -14,6 +17,7 @@ class Refusal(click.ClickException):
     exit_code = 2
 
     def __init__(self, *lines: str) -> None:
+        self.lines = lines
         super().__init__("\n".join(map(printable, lines)) + "\nNothing was sent.")
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from aiohttp import ClientResponse
 
 from ...providers._base import may_have_run
+from .lines import REFUSED, SAVED, UNKNOWN
 from .replies import NOT_JSON, Reply
-from .results import REFUSED, SAVED, UNKNOWN
 
 _PAGE = re.compile(
     r"(?:\s|<\?xml[^>]*>|<!--.*?-->)*+<(?:!doctype\s+html|html|head|body|meta|script|form)[\s>]",

@@ -4,7 +4,7 @@ import json
 import re
 from base64 import b64encode
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from .redaction import JSON_STRING, Redactor
 
@@ -20,18 +20,33 @@ class Reply:
     """`text` is `data` decoded, with U+FFFD in place of any bytes that did not decode."""
 
     def __init__(self, status: int, request_id: object, data: bytes, text: str) -> None:
-        self.status, self._request_id, self._data = status, request_id, data
+        self.status, self.request_id, self._data = status, request_id, data
+        self.rows = 1  # that shared the call
         self.is_text = "\ufffd" not in text or _utf8(text) == data
         self.text = text.removeprefix(BOM)
         self.document: Any = NOT_JSON
         with suppress(ValueError, RecursionError):
             self.document = json.loads(self.text)
 
+    @classmethod
+    def of(cls, document: Any, status: int = 200, request_id: object = None) -> Self:
+        """A reply for a document whose bytes we do not have."""
+        text = json.dumps(document)
+        return cls(status, request_id, text.encode(), text)
+
+    def share(self, document: Any, rows: int) -> Self:
+        """One row's part of a reply to several."""
+        part = self.of(document, self.status, self.request_id)
+        part.rows = rows
+        return part
+
     def to_json(self, redactor: Redactor) -> str:
         """Give the `response` of a line. It has `body_base64` unless `body` is the very bytes."""
         body, data = self._body(redactor)
-        request_id = redactor.text(str(self._request_id)) if self._request_id else None
+        request_id = redactor.text(str(self.request_id)) if self.request_id else None
         fields = f'"status_code": {self.status}, "request_id": {json.dumps(request_id)}'
+        if self.rows > 1:
+            fields += f', "rows_in_call": {self.rows}'
         if body.encode() != data:
             fields += f', "body_base64": "{b64encode(data).decode()}"'
         return f'{{{fields}, "body": {body}}}'

@@ -1,109 +1,153 @@
-"""A CSV file as spreadsheets save it, and the prompt that names its columns."""
+"""A table as people save it, and the prompt that names its columns."""
 
-import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from .messages import Refusal
+from .messages import Fault, Refusal
 
 HEADER_LINES = 50  # how far down a header is looked for
-SEPARATORS = ",;\t|"
 ONE_COLUMN = "\x1f"  # stands for no separator: in a lone column, commas are text
 FIELD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
+UNCALCULATED = "formula"  # in place of a number format, for a formula that has no saved value
 
 
-class _Strict(csv.excel):
-    strict = skipinitialspace = True
+class Cells(NamedTuple):
+    """One row of a table."""
+
+    texts: list[str]  # as a person sees them
+    typed: Mapping[int, tuple[Any, str]] = {}  # by column: a number or a date, and its format
+
+
+class Header(NamedTuple):
+    """One way to read a line as the names of the columns."""
+
+    line: int
+    names: list[str]
+    separator: str = ","
+
+
+class Grid(NamedTuple):
+    """A CSV file or a sheet: its header, and each row below it with its line."""
+
+    header: Header
+    rows: Iterator[tuple[int, Cells]]
 
 
 @dataclass(frozen=True)
 class Table:
     prompt: str
-    id_column: str | None
-    header_line: int | None
-    skip_empty: bool
+    id_column: str | None = None
+    header_line: int | None = None
+    skip_empty: bool = False
+    sheet: str | None = None
 
-    def rows(
-        self, lines: Iterator[str], fault: Callable[[int, str], None]
-    ) -> Iterator[tuple[int, str | None, str]]:
-        """Yield each row's line number, its id if it has one, and its prompt."""
-        # The prompt is split once, here, so that a cell is never read as a template.
-        parts = FIELD.split(self.prompt)
-        fields = [part[1:-1] for part in parts[1::2] if part not in ("{{", "}}")]
-        if not fields:
+    def __post_init__(self) -> None:
+        if not self._fields:
             raise Refusal("--prompt names no column. Put one in braces, as in 'Classify: {text}'.")
-        top = list(islice(lines, max(HEADER_LINES, self.header_line or 0)))
-        if not top:
-            return
-        start, separator, names = self._header(top, [*fields, *filter(None, [self.id_column])])
-        at = {f"{{{field}}}": names.index(_fold(field)) for field in fields}
-        id_name = _fold(self.id_column or "custom_id")
-        id_at = names.index(id_name) if id_name in names else None
 
-        reader = csv.reader(chain(top[start - 1 :], lines), _Strict, delimiter=separator)
-        while True:
-            line = start + reader.line_num
-            try:
-                cells = [cell.strip() for cell in next(reader)]
-            except StopIteration:
-                return
-            except csv.Error as error:
-                fault(line, f"misplaced or unclosed quote ({error})")
-                continue
-            cells += [""] * (len(names) - len(cells))
-            if not any(cells) or all(_fold(c) == n for c, n in zip(cells, names, strict=False)):
-                continue  # an empty row, or the header, which a long export may repeat
-            if any(cells[len(names) :]):
-                fault(line, f"more cells than the header; quote text that holds {separator!r}")
-            elif any(cells[column] for column in at.values()):
-                filled = parts.copy()
-                filled[1::2] = (cells[at[part]] if part in at else part[0] for part in parts[1::2])
-                yield line, None if id_at is None else cells[id_at], "".join(filled)
-            elif not self.skip_empty:
-                fault(line, f"nothing in {', '.join(at)}; --skip-empty leaves out such rows")
+    @cached_property
+    def _parts(self) -> list[str]:
+        """The prompt is split once, so that a cell is never read as a template."""
+        return FIELD.split(self.prompt)
 
-    def _header(self, top: list[str], wanted: list[str]) -> tuple[int, str, list[str]]:
-        """Find the line and the separator that give the wanted columns."""
-        needed = set(map(_fold, wanted))
-        readings = [
-            (line, separator, names)
-            for line in range(1, len(top) + 1)
-            if self.header_line in (None, line)
-            for separator in SEPARATORS + ONE_COLUMN
-            if (names := _names(top[line - 1 :], separator))
-            and (len(names) > 1) == (separator != ONE_COLUMN)
-        ]
-        fits = [reading for reading in readings if needed <= set(reading[2])]
+    @cached_property
+    def _fields(self) -> list[str]:
+        return [part[1:-1] for part in self._parts[1::2] if part not in ("{{", "}}")]
+
+    @cached_property
+    def _wanted(self) -> list[str]:
+        return [*self._fields, *filter(None, [self.id_column])]
+
+    @property
+    def preamble(self) -> str:
+        """The text that every row's prompt begins with."""
+        text = self._parts[0]
+        for brace, after in zip(self._parts[1::2], self._parts[2::2], strict=True):
+            if brace not in ("{{", "}}"):
+                break
+            text += brace[0] + after
+        return text
+
+    @property
+    def top_lines(self) -> int:
+        """How many lines may hold the header."""
+        return max(HEADER_LINES, self.header_line or 0)
+
+    def fits(self, header: Header) -> bool:
+        return self.header_line in (None, header.line) and not self._missing(header)
+
+    def _missing(self, header: Header) -> list[str]:
+        names = set(map(fold, header.names))
+        return [name for name in self._wanted if fold(name) not in names]
+
+    def choose(self, readings: Iterable[Header]) -> Header:
+        """Find the reading that gives the wanted columns."""
+        readings = [header for header in readings if self.header_line in (None, header.line)]
+        fits = list(filter(self.fits, readings))
         if not fits:
-            line, _, names = max(
+            near = min(
                 readings,
-                key=lambda r: (len(needed & set(r[2])), min(sum(map(bool, r[2])), 2)),
-                default=(1, "", []),
+                key=lambda header: (len(self._missing(header)), not _has_several(header)),
+                default=Header(1, []),
             )
+            names = ", ".join(filter(None, map(fold, near.names)))
             raise Refusal(
-                f"No column named {', '.join(repr(w) for w in wanted if _fold(w) not in names)}.",
-                f"The likeliest header is line {line}: {', '.join(filter(None, names))}",
+                f"No column named {', '.join(map(repr, self._missing(near)))}.",
+                f"The likeliest header is line {near.line}: {names}",
                 "For a literal brace in --prompt, write it twice.",
             )
         # A title may spell a column's name. Spreadsheets pad it with separators, which tells it
         # from the header of a lone column; without them it could be either.
-        line, separator, names = next((r for r in fits if sum(map(bool, r[2])) > 1), fits[0])
-        if line != fits[0][0] and fits[0][1] == ONE_COLUMN:
-            raise Refusal(f"Line {fits[0][0]} or line {line} is the header: give --header-line.")
-        if twice := [name for name in wanted if names.count(_fold(name)) > 1]:
-            raise Refusal(f"line {line}: more than one column is named {twice[0]!r}. Rename one.")
-        return line, separator, names
+        header = next(filter(_has_several, fits), fits[0])
+        if header.line != fits[0].line and fits[0].separator == ONE_COLUMN:
+            raise Refusal(
+                f"Line {fits[0].line} or line {header.line} is the header: give --header-line."
+            )
+        folded = list(map(fold, header.names))
+        if twice := [name for name in self._wanted if folded.count(fold(name)) > 1]:
+            raise Refusal(
+                f"line {header.line}: more than one column is named {twice[0]!r}. Rename one."
+            )
+        return header
+
+    def rows(self, grid: Grid, fault: Fault) -> Iterator[tuple[int, str | None, str | None, Cells]]:
+        """Yield each row's line, its id if it has one, its prompt unless skipped, and its cells."""
+        names, parts = list(map(fold, grid.header.names)), self._parts
+        at = {f"{{{field}}}": names.index(fold(field)) for field in self._fields}
+        id_name = fold(self.id_column or "custom_id")
+        id_at = names.index(id_name) if id_name in names else None
+        for line, row in grid.rows:
+            cells = [cell.strip() for cell in row.texts]
+            cells += [""] * (len(names) - len(cells))
+            if not any(cells) or _repeats(cells, names):
+                continue  # an empty row, or the header, which a long export may repeat
+            if row.typed and any(
+                form == UNCALCULATED and (column == id_at or column in at.values())
+                for column, (_, form) in row.typed.items()
+            ):
+                fault(line, "a formula has no saved value; open the workbook and save it again")
+            elif any(cells[column] for column in at.values()):
+                filled = parts.copy()
+                filled[1::2] = [cells[at[part]] if part in at else part[0] for part in parts[1::2]]
+                yield line, None if id_at is None else cells[id_at], "".join(filled), row
+            elif self.skip_empty:
+                yield line, None, None, row
+            else:
+                fault(line, f"nothing in {', '.join(at)}; --skip-empty leaves out such rows")
 
 
-def _names(lines: list[str], separator: str) -> list[str]:
-    try:
-        return list(map(_fold, next(csv.reader(lines, _Strict, delimiter=separator))))
-    except csv.Error:
-        return []
+def _has_several(header: Header) -> bool:
+    return sum(bool(fold(name)) for name in header.names) > 1
 
 
-def _fold(name: str) -> str:
+def _repeats(cells: Sequence[str], names: Sequence[str]) -> bool:
+    return all(fold(cell) == name for cell, name in zip(cells, names, strict=False))
+
+
+def fold(name: str) -> str:
+    """A name without the differences that people do not notice."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())

@@ -1,0 +1,84 @@
+"""Several rows in one call."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from ...errors import NeverFits
+from .recipe import Call, compact
+
+MOST_OPEN = 100  # groups being filled at once, when rows of different kinds are mixed
+
+
+class Grouping(Protocol):
+    """One way for rows to share a call."""
+
+    size: int  # the most rows in a call
+
+    def kind(self, url: str, body: dict[str, Any]) -> str | None:
+        """Equal for rows that can share a call, and None for a row that cannot."""
+
+    def join(self, url: str, bodies: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """The body of the shared call."""
+
+    def split(self, reply: Any, rows: int) -> Sequence[Any]:
+        """Each row's own reply, or None for a row that got no answer."""
+
+
+class Group:
+    """The rows of one call. Most groups have one row, and no grouping."""
+
+    __slots__ = ("body", "calls", "grouping")
+
+    def __init__(self, calls: Sequence[Call], grouping: Grouping | None = None) -> None:
+        self.calls, self.body = calls, calls[0].body
+        self.grouping = grouping if len(calls) > 1 else None
+        if self.grouping:
+            bodies = [json.loads(call.body or b"") for call in calls]
+            self.body = compact(self.grouping.join(calls[0].url, bodies)).encode()
+
+    def smaller(self, calls: Sequence[Call]) -> list["Group"]:
+        """Some of its rows, in groups of about half its size at most."""
+        size = (len(self.calls) + 1) // 2
+        starts = range(0, len(calls), size)
+        return [Group(calls[start : start + size], self.grouping) for start in starts]
+
+
+def grouped(
+    calls: Iterable[Call], groupings: Sequence[Grouping], quote: Callable[..., object]
+) -> Iterator[Group]:
+    """Put the rows in groups that fit the limits."""
+    filling: dict[str, tuple[list[Call], Grouping]] = {}
+    for call in calls:
+        kind, grouping = _kind(call, groupings)
+        if grouping is None:
+            yield Group([call])
+            continue
+        members, _ = filling.setdefault(kind, ([], grouping))
+        members.append(call)
+        if len(members) == grouping.size:
+            yield from _fitting(Group(*filling.pop(kind)), quote)
+        elif len(filling) > MOST_OPEN:
+            yield from _fitting(Group(*filling.pop(next(iter(filling)))), quote)
+    for members, grouping in filling.values():
+        yield from _fitting(Group(members, grouping), quote)
+
+
+def _kind(call: Call, groupings: Sequence[Grouping]) -> tuple[str, Grouping | None]:
+    if groupings and call.method == "POST" and call.body:
+        body = json.loads(call.body)
+        for number, grouping in enumerate(groupings):
+            if (kind := grouping.kind(call.url, body)) is not None:
+                return f"{number} {call.url} {kind}", grouping
+    return "", None
+
+
+def _fitting(group: Group, quote: Callable[..., object]) -> Iterator[Group]:
+    try:
+        if group.grouping:
+            quote("POST", group.calls[0].url, json=json.loads(group.body or b""))
+    except NeverFits:
+        for part in group.smaller(group.calls):
+            yield from _fitting(part, quote)
+    else:
+        yield group

@@ -1,0 +1,101 @@
+"""`--pack`: several rows' prompts as one JSON object, answered by an object with the same ids."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...providers._endpoints import field_at, whole_number, with_field
+from .answers import as_text, text_of, with_text
+from .bodies import Body, shape_of
+from .recipe import CEILING_FIELDS, compact
+
+INSTRUCTIONS = (
+    "The last user message is a JSON object from ids to separate requests. Answer each as if it "
+    "had come alone: all other instructions apply to each answer. Reply with only a JSON object "
+    "from the same ids to the answers."
+)
+LONG_PREAMBLE = 200  # characters; a --prompt that begins with this many has them sent once
+TOKENS_AROUND_AN_ANSWER = 8  # for its id, quotes and indentation, and its part of a fence
+# With these, the reply could not be the object that is asked for, or could not be shared out.
+OBSTACLES = (
+    *("tools", "functions", "stop", "stop_sequences", "logprobs", "audio", "output_format"),
+    *("response_format.json_schema", "text.format.schema", "output_config.format"),
+    *("generationConfig.responseSchema", "generationConfig.responseJsonSchema"),
+    "generationConfig.stopSequences",
+)
+USAGE_FIELDS = ("usage", "usageMetadata")
+
+_OPENING = re.compile(r'[{,](?=\s*"r\d+"\s*:)')
+_NAME = re.compile(r'\s*"([^"\\]*)"\s*:\s*')
+_AFTER_VALUE = re.compile(r"\s*([,}])")
+_decode = json.JSONDecoder(strict=False).raw_decode  # Models leave line breaks in strings.
+
+
+class Packing:
+    def __init__(self, size: int, preamble: str = "") -> None:
+        self.size = size
+        self._preamble = preamble if len(preamble) >= LONG_PREAMBLE else ""
+
+    def kind(self, url: str, body: Body) -> str | None:
+        shape = shape_of(url)
+        choices = body.get("n") or field_at(body, "generationConfig.candidateCount") or 1
+        if shape.prompt_of(body) is None or choices != 1:
+            return None
+        if any(field_at(body, field) for field in OBSTACLES):
+            return None
+        return compact(shape.with_prompt(body, ""))
+
+    def join(self, url: str, bodies: Sequence[Body]) -> Body:
+        shape, instructions = shape_of(url), INSTRUCTIONS
+        if self._preamble:
+            instructions += (
+                f" Each request begins with this text, left out of it:\n{self._preamble}"
+            )
+        prompts = {
+            _id(place): (shape.prompt_of(body) or "").removeprefix(self._preamble)
+            for place, body in enumerate(bodies)
+        }
+        body = shape.with_prompt(bodies[0], json.dumps(prompts, ensure_ascii=False))
+        for field in CEILING_FIELDS:
+            if ceiling := whole_number(field_at(body, field)):
+                body = with_field(body, field, (ceiling + TOKENS_AROUND_AN_ANSWER) * len(bodies))
+        return shape.instructed(body, instructions)
+
+    def split(self, reply: Any, rows: int) -> list[Any]:
+        pairs = _pairs(text_of(reply) or "")
+        times = Counter(name for name, _ in pairs)  # An id that comes twice has no clear answer.
+        answers = {name: value for name, value in pairs if times[name] == 1 and value is not None}
+        replies = []
+        for name in map(_id, range(rows)):
+            replies.append(with_text(reply, as_text(answers[name])) if name in answers else None)
+            if name in answers:  # Only the first row has the usage, so that sums stay right.
+                reply = {key: value for key, value in reply.items() if key not in USAGE_FIELDS}
+        return replies
+
+
+def _id(place: int) -> str:
+    return f"r{place + 1}"
+
+
+def _pairs(text: str) -> list[tuple[str, Any]]:
+    """The whole pairs of the last object of ids in a text, even if that object is cut off.
+
+    What surrounds it is passed over: a Markdown fence, a remark, or the model's earlier drafts.
+    """
+    pairs: list[tuple[str, Any]] = []
+    at = 0
+    while opening := _OPENING.search(text, at):
+        pairs, at = [] if opening[0] == "{" else pairs, opening.end()
+        with suppress(ValueError, RecursionError):
+            while name := _NAME.match(text, at):
+                value, end = _decode(text, name.end())
+                if not (after := _AFTER_VALUE.match(text, end)):
+                    break
+                pairs.append((name[1], value))
+                at = after.end()
+                if after[1] == "}":
+                    break
+    return pairs

@@ -1,0 +1,170 @@
+"""How one row of the input becomes a call."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from yarl import URL
+
+from ...providers import Tokens
+from ...providers._endpoints import CEILINGS, ceiling_of, field_at, with_field
+from .bodies import Body, chat_path, shape_of
+from .messages import Refusal
+from .table import Table
+
+METHODS = ("POST", "GET", "PUT", "PATCH", "DELETE")
+BATCH_FIELDS = {"custom_id", "method", "url", "body"}
+# Left out of a call's digest. They are part of the stored format, so no preset may change them.
+CEILING_FIELDS = (
+    *("max_tokens", "max_completion_tokens", "max_output_tokens"),
+    *("generationConfig.maxOutputTokens", "generation_config.max_output_tokens"),
+)
+
+compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_sorted = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
+
+
+class Call(NamedTuple):
+    row: int  # its place among the calls, from 1
+    custom_id: str
+    method: str
+    url: str
+    body: bytes | None
+    digest: str  # of what is asked, apart from the ceiling and the user's tag
+    max_tokens: int  # 0 if it sets none
+    metadata: str | None  # the user's tag, as JSON
+
+
+class Draft(NamedTuple):
+    """A row as the input gives it: unchecked, and with nothing from the options but its path."""
+
+    custom_id: Any
+    method: str
+    url: Any
+    body: Any
+    is_bare: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    base_url: str
+    path: str | None
+    model: str | None
+    max_tokens: int | None
+    rules: Tokens  # where the provider keeps the model and the ceiling
+    table: Table | None  # None for JSON
+    preset: str | None = None
+    system: str | None = None
+    settings: Sequence[tuple[str, Any]] = ()
+    is_job: bool = False
+
+    def table_path(self) -> str:
+        """Where a table's rows go, having checked that the options suit it."""
+        path = self.path or chat_path(self.preset, self.model)
+        has_model = self.model or "model" in dict(self.settings)
+        if not (has_model or self.rules.endpoint("POST", URL(path).path).model):
+            raise Refusal("A table needs --model.")
+        try:
+            self._shaped(shape_of(path).asking(""), "POST", path)
+        except ValueError as error:
+            raise Refusal(str(error)) from error
+        return path
+
+    def draft(self, row: dict[str, Any]) -> Draft:
+        """Tell which form a JSON row is in."""
+        custom_id = row.get("custom_id")
+        if len(row.keys() & BATCH_FIELDS) > 1:
+            method, url = str(row.get("method", "POST")).upper(), row.get("url", self.path)
+            return Draft("" if custom_id is None else custom_id, method, url, row.get("body"))
+        if row.keys() == {"custom_id", "params"} and field_at(row, "params.messages"):
+            return Draft(custom_id, "POST", self.path or "/v1/messages", row["params"])
+        body = {name: value for name, value in row.items() if name != "custom_id"}
+        return Draft(custom_id, "POST", self.path, body, is_bare=True)
+
+    def call(self, row: int, draft: Draft) -> tuple[Call, Body | None]:
+        """Give the call and its parsed body, or raise `ValueError` with what is wrong."""
+        custom_id, method, url, body, is_bare = draft
+        custom_id = f"row-{row}" if custom_id is None else custom_id
+        self._check(custom_id, method, url, body)
+        if body is None:
+            return Call(
+                row, str(custom_id), method, url, None, _digest(method, url, ""), 0, None
+            ), None
+        tag = body.get("metadata") if is_bare else None
+        if is_bare and "metadata" in body:
+            body = {name: value for name, value in body.items() if name != "metadata"}
+        body = self._shaped(body, method, url)
+        if body.get("stream"):
+            raise ValueError('answers are saved whole: remove "stream"')
+        digest = _digest(method, url, _question(body))
+        if tag is not None and shape_of(url).takes_metadata(tag, self.preset):
+            body = {"metadata": tag} | body
+        ceiling = ceiling_of(body, CEILING_FIELDS) or 0
+        data, metadata = compact(body).encode(), None if tag is None else compact(tag)
+        return Call(row, str(custom_id), method, url, data, digest, ceiling, metadata), body
+
+    def _shaped(self, body: Body, method: str, url: str) -> Body:
+        """Add what the options give. The model and the ceiling are for rows that set none."""
+        rules, shape = self.rules, shape_of(url)
+        endpoint = rules.endpoint(method, url.partition("?")[0])
+        if self.system is not None:
+            body = shape.instructed(body, self.system)
+        for name, value in self.settings:
+            if name == "max_tokens":
+                body = with_field(_without_ceiling(body), rules.ceiling_field(endpoint), value)
+            else:
+                body = shape.with_setting(body, name, value)
+        if self.model and not endpoint.model and "model" not in body:
+            body = body | {"model": self.model}
+        if self.max_tokens and all(
+            field_at(body, field) is None for field in {*CEILINGS, *rules.ceiling_fields}
+        ):
+            body = with_field(body, rules.ceiling_field(endpoint), self.max_tokens)
+        return body
+
+    def _check(self, custom_id: object, method: str, url: object, body: object) -> None:
+        if type(custom_id) not in (str, int) or custom_id == "":
+            raise ValueError("the id (custom_id) is missing or is not text")
+        if method not in METHODS:
+            raise ValueError(f"the method {method!r} is not one of {', '.join(METHODS)}")
+        if self.is_job and method != "POST":
+            raise ValueError(f"with --poll each row starts a job, which takes a POST, not {method}")
+        if not isinstance(url, str):
+            raise ValueError("no url; bare bodies need --path")
+        if not isinstance(body, dict) and (body is not None or method == "POST"):
+            raise ValueError("the body is missing or is not a JSON object")
+        check_url(url, self.base_url)
+
+
+@lru_cache(maxsize=64)
+def check_url(url: str, base_url: str) -> None:
+    is_path = url.startswith("/") and not url.startswith("//")
+    if not url.isprintable() or not (is_path or url.startswith(f"{URL(base_url).origin()}/")):
+        raise ValueError(f"the url {url!r} is neither a path (/v1/...) nor on --base-url's host")
+
+
+def _without_ceiling(body: Body) -> Body:
+    body = body.copy()
+    for field in CEILING_FIELDS:
+        name, _, inner = field.partition(".")
+        if not inner:
+            body.pop(name, None)
+        elif isinstance(body.get(name), dict):
+            body[name] = {key: value for key, value in body[name].items() if key != inner}
+            if not body[name]:
+                del body[name]
+    return body
+
+
+def _question(body: Body) -> str:
+    """The order of fields means nothing, except in a schema: a model writes in that order."""
+    body = _without_ceiling(body)
+    text = _sorted(body)
+    return compact(dict(sorted(body.items()))) if '"properties":' in text else text
+
+
+def _digest(method: str, url: str, question: str) -> str:
+    return hashlib.sha256(f"{method} {url}\n{question}".encode()).hexdigest()[:32]

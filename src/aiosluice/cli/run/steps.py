@@ -1,0 +1,156 @@
+"""The order of a run's steps."""
+
+import asyncio
+import json
+import signal
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import chain, islice
+from types import SimpleNamespace
+
+import click
+
+from ... import Session, providers
+from .display import summarize, watch
+from .export import Export, check_fits
+from .files import Files
+from .forecast import forecast
+from .groups import Group, Grouping, grouped
+from .inputs import Calls
+from .journal import Journal
+from .lines import SAVED, TODO
+from .messages import Refusal, printable, say
+from .packing import Packing
+from .recipe import Call, Recipe
+from .results import Results
+from .resume import Resumption, Wishes
+from .sender import Manner, RowSender, note_event
+from .service import open_session
+from .table import Table
+from .version_1 import Upgrade
+
+
+async def run_all(given: SimpleNamespace, key: str) -> bool:
+    """True if every row that was asked for is saved."""
+    events = Counter[str]()
+    # asyncio's handler acts only at an await, and checking a large input has none.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    async with open_session(given, key, partial(note_event, events)) as api:
+        with ExitStack() as stack:
+            run = _Run(given, api, events, stack)
+            if given.dry_run:
+                run.forecast()
+                return True
+            return await run.send(run.resume(key))
+
+
+class _Run:
+    def __init__(
+        self, given: SimpleNamespace, api: Session, events: Counter[str], stack: ExitStack
+    ) -> None:
+        self._given, self._api, self._events, self._stack = given, api, events, stack
+        table = None
+        if given.prompt is not None:
+            table = Table(
+                given.prompt, given.id_column, given.header_line, given.skip_empty, given.sheet
+            )
+        self._recipe = Recipe(
+            base_url=str(api.base_url),
+            path=given.path,
+            model=given.model,
+            max_tokens=given.max_tokens,
+            rules=api.provider.tokens or providers.Tokens(),
+            table=table,
+            preset=given.provider,
+            system=given.system,
+            settings=given.settings,
+            is_job=given.poll is not None,
+        )
+        self._groupings: list[Grouping] = []
+
+    def _read(self, keep_cells: bool = False, upgrade: Upgrade | None = None) -> None:
+        given, table = self._given, self._recipe.table
+        calls = Calls(self._recipe, self._api.quote, keep_cells, upgrade.see if upgrade else None)
+        self._calls = self._stack.enter_context(closing(calls))
+        calls.read(given.source, given.encoding)
+        self._last_row = calls.count if given.limit is None else min(given.limit, calls.count)
+        if given.pack > 1:
+            packing = Packing(given.pack, table.preamble if table else "")
+            if not any(c.body and packing.kind(c.url, json.loads(c.body)) for c in calls):
+                raise Refusal(
+                    "--pack needs calls that end in a user's text, and ask for one answer "
+                    "with no tools, schema or stop sequence."
+                )
+            self._groupings.append(packing)
+
+    def _groups(self, calls: Iterable[Call]) -> Iterator[Group]:
+        return grouped(calls, self._groupings, self._api.quote)
+
+    def forecast(self) -> None:
+        self._read()
+        groups = self._groups(islice(self._calls, self._last_row))
+        forecast(self._api, groups, self._given.concurrency, self._given.poll is not None)
+
+    def resume(self, key: str) -> Results:
+        given, files = self._given, Files(self._given.output)
+        files.check(given.source)
+        # No file is made for an input that is refused.
+        journal = self._stack.enter_context(Journal.open(files)) if files.journal.exists() else None
+        upgrade = None
+        if journal and journal.version == 1 and (files.output.exists() or files.record.exists()):
+            upgrade = Upgrade(journal, files, self._recipe)
+        self._read(files.table is not None, upgrade)
+        if files.table:
+            check_fits(files.table, self._calls)
+        journal = journal or self._stack.enter_context(Journal.open(files))
+        if upgrade:
+            upgrade.finish(self._calls)
+        elif not (journal.version and files.record.exists()):
+            with journal.transaction():
+                journal.lay_out()
+            files.record.touch()
+        jobs = self._api.provider.jobs if given.poll else None
+        wishes = Wishes(self._last_row, given.resend_unknown, given.ask_again, jobs, given.no_poll)
+        results = Results(files, journal, self._calls.count, key)
+        Resumption(files, journal, self._calls, wishes).fill(results)
+        return results
+
+    async def send(self, results: Results) -> bool:
+        given, api, events, table = self._given, self._api, self._events, results.files.table
+        export = Export(table, self._calls, results, given.encoding) if table else None
+        manner = Manner(given.concurrency, given.background, given.poll, given.no_poll)
+        sender = RowSender(api, results, events, manner)
+        with results.writing():
+            tasks = [asyncio.create_task(watch(api, results, events, self._last_row))]
+            if export and results.counts[TODO]:
+                tasks.append(asyncio.create_task(export.keep_fresh()))
+            try:
+                await sender.send_all(self._left(results))
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+            results.leave_jobs()
+        try:
+            notes = export.write() if export else []
+        except OSError as error:
+            raise click.ClickException(
+                printable(
+                    f"Cannot write {table}: {error}. The answers are safe in "
+                    f"{results.files.record.name}: run the same command again to write the table."
+                )
+            ) from error
+        finally:
+            summarize(results, events, sender.stopped, self._last_row)
+        for note in notes:
+            say(note)
+        return results.states.count(SAVED, 1, self._last_row + 1) == self._last_row
+
+    def _left(self, results: Results) -> Iterator[Group]:
+        """Jobs that are running come first, so that their slots are counted."""
+        running = {row: Group([job.call]) for row, job in results.jobs.items()}
+        calls = islice(self._calls, self._last_row if results.counts[TODO] else 0)
+        left = (c for c in calls if results.states[c.row] == TODO and c.row not in running)
+        return chain(running.values(), self._groups(left))

@@ -1,0 +1,215 @@
+"""`aiosluice run` after the input or the options have changed."""
+
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from aiosluice.cli.run import journal, resume
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def numbered(*answers):
+    return {f"row-{n}": answer for n, answer in enumerate(answers, 1)}
+
+
+def test_added_edited_moved_and_removed_rows_cost_only_themselves(desk):
+    desk.texts(*"abcde")
+    desk.run()
+    desk.asked()
+    desk.texts(*"xecBa")
+    assert "kept in out.jsonl.earlier: 2" in desk.run()
+    assert (desk.asked(), desk.answers()) == (["B", "x"], numbered(*"XECBA"))
+    assert desk.answers("out.jsonl.earlier") == {"row-2": "B", "row-4": "D"}
+    desk.texts(*"abcde")
+    desk.run()
+    assert (desk.asked(), desk.answers()) == ([], numbered(*"ABCDE"))
+
+
+def test_an_answer_follows_its_call_when_ids_change(desk):
+    desk.write("in.csv", "id,text\n1,a\n2,b\n")
+    desk.run("--id-column", "id")
+    desk.write("in.csv", "id,text\n2,a\n7,b\n1,c\n")
+    desk.run("--id-column", "id")
+    assert (desk.asked(), desk.answers()) == (["a", "b", "c"], {"2": "A", "7": "B", "1": "C"})
+
+
+def test_equal_rows_each_have_an_answer_of_their_own(desk):
+    desk.answer = lambda prompt: str(len(desk.bodies))
+    desk.texts(*"aaa")
+    desk.run("--concurrency", "1")
+    desk.texts(*"aaaa")
+    desk.run()
+    assert desk.answers() == numbered(*"1234")
+    for texts in ("a", "aaaaa"):
+        desk.texts(*texts)
+        desk.run()
+    assert sorted(desk.answers().values()) == list("12345")
+
+
+def test_a_higher_ceiling_asks_only_the_cut_answers(desk):
+    desk.texts("ab", "abcd", "abcdefgh")
+    assert "2 cut short" in desk.run("--max-tokens", "3")
+    desk.asked()
+    assert "2 cut short" in desk.run("--max-tokens", "2")
+    assert desk.asked() == []
+    desk.run("--max-tokens", "5")
+    assert desk.asked() == ["abcd", "abcdefgh"]
+    desk.run()
+    assert (desk.asked(), desk.answers()) == (["abcdefgh"], numbered("AB", "ABCD", "ABCDEFGH"))
+    assert len(desk.lines("out.jsonl.earlier")) == 3
+
+
+def test_a_higher_ceiling_is_a_change_if_replies_do_not_tell_what_was_cut(desk):
+    desk.reply = lambda body: {"text": "a"}
+    desk.texts(*"ab")
+    desk.run("--max-tokens", "3")
+    assert "--ask-again" in desk.run("--max-tokens", "4", status=2)
+
+
+@pytest.mark.parametrize(
+    "change", [("--model", "n"), ("--prompt", "{text}?"), ("--system", "s"), ("--set", "seed=1")]
+)
+def test_asking_many_rows_again_needs_a_flag_and_deletes_nothing(desk, change):
+    desk.texts(*"abc")
+    desk.run()
+    before = desk.lines()
+    assert "3 of the 3 rows" in desk.run(*change, status=2)
+    assert (len(desk.asked()), desk.lines()) == (3, before)
+    desk.run(*change, "--ask-again")
+    assert (len(desk.asked()), desk.lines("out.jsonl.earlier")) == (3, before)
+    desk.run()
+    assert (desk.asked(), desk.lines()) == ([], before)
+
+
+@pytest.mark.parametrize(("edited", "status"), [(30, 0), (31, 2)])
+def test_many_is_more_than_a_tenth(desk, edited, status):
+    desk.texts(*range(300))
+    desk.run()
+    desk.texts(*range(edited, 300 + edited))
+    desk.run(status=status)
+    assert len(desk.bodies) == (300 if status else 330)
+
+
+def test_the_order_of_fields_matters_only_in_a_schema(desk):
+    desk.reply = lambda body: {"ok": 1}
+    options = {"source": "in.jsonl"}
+    desk.jsonl({"a": 1, "b": {"c": 1, "d": 2}}, {"properties": {"why": 1, "label": 1}})
+    desk.run("--path", "/p", **options)
+    desk.jsonl({"b": {"d": 2, "c": 1}, "a": 1}, {"properties": {"label": 1, "why": 1}})
+    desk.run("--path", "/p", **options)
+    assert [list(body["properties"]) for body in desk.bodies[2:]] == [["label", "why"]]
+
+
+def test_the_rows_of_a_trial_count_for_the_full_run(desk):
+    desk.texts(*"abcd")
+    assert "2 left out by --limit" in desk.run("--limit", "2")
+    assert desk.asked() == ["a", "b"]
+    desk.run()
+    desk.run("--limit", "1")
+    assert (desk.asked(), desk.answers()) == (["c", "d"], numbered(*"ABCD"))
+
+
+def test_starting_over_does_not_use_the_earlier_answers(desk):
+    for texts in ("ab", "a"):
+        desk.texts(*texts)
+        desk.run()
+    (desk.folder / "out.jsonl").unlink()
+    desk.texts(*"ab")
+    desk.run()
+    assert (desk.asked(), desk.answers("out.jsonl.earlier")) == (list("aabb"), {"row-2": "B"})
+
+
+def test_a_row_that_was_in_flight_at_a_kill_is_known_wherever_it_moves(desk):
+    desk.reply = lambda body: None if "b" in body["messages"][0]["content"] else desk.chat(body)
+    desk.texts(*"abc")
+    process = desk.start("--concurrency", "1")
+    desk.wait_until(lambda: len(desk.bodies) == 2)
+    process.kill()
+    process.wait()
+    desk.texts(*"bxca")
+    desk.run(status=1)
+    assert (desk.asked(), desk.answers()) == (list("abcx"), numbered("outcome_unknown", *"XCA"))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (resume.Resumption, "_set_aside"),
+        (resume.Resumption, "_write_draft"),
+        (journal.Journal, "begin_run"),
+        (Path, "replace"),
+        (os, "fsync"),
+    ],
+)
+def test_a_failure_at_any_step_of_fitting_the_record_loses_nothing(desk, monkeypatch, owner, name):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    desk.texts(*"abc")
+    desk.run()
+    desk.texts(*"cax")
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, fail)
+        assert "No space left" in desk.run(status=1)
+    with (desk.folder / "out.jsonl.earlier").open("a") as file:
+        file.write('{"id": "aios')
+    desk.run()
+    desk.texts(*"bcaxb")
+    desk.run()
+    assert (desk.asked(), desk.answers()) == (list("abbcx"), numbered(*"BCAXB"))
+
+
+def test_over_many_random_edits_no_answer_is_paid_for_twice(desk):
+    chance, most = random.Random(3), dict.fromkeys("abcdefgh", 0)
+    for _ in range(25):
+        texts = chance.choices(list(most), k=chance.randint(1, 12))
+        most = {text: max(times, texts.count(text)) for text, times in most.items()}
+        desk.texts(*texts)
+        desk.run("--ask-again")
+        assert desk.answers() == numbered(*map(str.upper, texts))
+    assert "".join(desk.asked()) == "".join(text * times for text, times in most.items())
+
+
+@pytest.fixture
+def version_1(desk):
+    def copy(output):
+        for sample in (DATA / "v1").glob("*.jsonl*"):
+            shutil.copy(sample, desk.folder / sample.name.replace("out.jsonl", output))
+        desk.reply = lambda body: web.json_response(body)
+        return lambda *options, status=1: desk.run(
+            "--path", "/echo", *options, source="in.jsonl", output=output, status=status
+        )
+
+    return copy
+
+
+def test_version_1_resumes_by_row_once_it_has_been_read(desk, version_1):
+    run, source = version_1("out.jsonl"), desk.folder / "in.jsonl"
+    rows = source.read_text().splitlines(keepends=True)
+    source.write_text("".join(reversed(rows)))
+    assert "adding --limit 0" in run(status=2)
+    source.write_text("".join(rows))
+    run("--limit", "0", status=0)
+    assert desk.bodies == []
+    source.write_text("".join(reversed(rows)))
+    run()
+    assert sorted(body["name"] for body in desk.bodies) == ["refused", "unsent"]
+    errors = {line["custom_id"]: line["error"]["code"] for line in desk.lines() if line["error"]}
+    assert errors == {"unknown": "outcome_unknown", "killed": "outcome_unknown"}
+
+
+def test_version_1_under_a_tables_name_becomes_the_record_and_takes_new_rows(desk, version_1):
+    run = version_1("out.csv")
+    with (desk.folder / "in.jsonl").open("a") as file:
+        file.write(json.dumps({"custom_id": "new", "name": "new"}))
+    run()
+    assert sorted(body["name"] for body in desk.bodies) == ["new", "refused", "unsent"]
+    header, saved, *_ = desk.table()
+    assert header == ["custom_id", "body", "answer", "error", "name", "score"]
+    assert (saved[0], saved[4:], len(desk.lines("out.csv.jsonl"))) == ("saved", ["saved", "1"], 7)
