@@ -18,15 +18,18 @@ from dataclasses import dataclass, field, replace
 from math import inf, sqrt
 from typing import NamedTuple
 
-from .evidence import LEAST_BURST, Block, Fill
+from .block import LEAST_BURST, Block
+from .traffic import Fill
 
 UNDER = 0.97  # of a pace that was refused
 GROWTH = 0.03  # a pace gains this share after `patience` calls, and eight times it after twice that
 LEAST_PATIENCE, MOST_PATIENCE = 8, 150  # calls; both are higher for a fast or a long limit
-OUTGROWN = 16  # a pace that has grown this many times without a refusal is dropped
+FEW = 4  # refusals
+CALM = 30  # calls without a refusal
+OUTGROWN = 16  # a pace that has grown this many times is dropped, once no call waits
 NEAR = 0.75  # of a count: a refusal below this has some other cause
 SLIGHT = 0.1  # of a declared limit: a use this low is not what drew a refusal
-STEEPEST = 0.4  # one refusal leaves at least this much of our share of a declared limit
+STEEPEST = 0.4  # one refusal leaves at least this much of a pace or a share
 
 
 class Progress(NamedTuple):
@@ -35,6 +38,13 @@ class Progress(NamedTuple):
     at: float = 0
     requests: float = 0
     tokens: float = 0
+
+    def rate(self, earlier: Progress, unit: str) -> float:
+        """What was spent each second since then."""
+        spent = (
+            self.tokens - earlier.tokens if unit == "tokens" else self.requests - earlier.requests
+        )
+        return spent / max(self.at - earlier.at, 1e-3)
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,8 @@ class Lesson:
     depth: float = 1  # the calls that the server takes at once, and so before it notices a pace
     confirmed: bool = False  # a refusal has come where it was expected
     strikes: int = 0  # refusals in a row that came sooner than expected
-    struck_pace: float = 0  # the pace at the third of those
+    struck: Progress = Progress()  # at the first of those  # noqa: RUF009
+    sustained: float = 0  # what the server let through each second, during the first few of those
     since: Progress = Progress()  # noqa: RUF009
 
     @property
@@ -58,31 +69,36 @@ class Lesson:
 
     @property
     def is_noise(self) -> bool:
-        """Slowing down has not made the refusals any rarer, so they come at any pace."""
-        return self.strikes >= 10 and self.pace < self.struck_pace / 3
+        """Refusals go on well below a pace that was just kept up, so they come at any pace."""
+        return self.strikes >= 2 * FEW and self.pace < 0.7 * self.sustained
 
 
 # A first lesson.
 
 
 def in_flight_lesson(block: Block) -> Lesson:
-    return Lesson(in_flight=block.in_flight, patience=max(LEAST_PATIENCE, 2 * block.in_flight))
+    return Lesson(
+        in_flight=block.in_flight,
+        patience=block.in_flight,
+        depth=block.in_flight,
+    )
 
 
 def window_lesson(fill: Fill, window: float) -> Lesson:
     """Either unit may be the one that the server counts. The other will grow out of the way."""
     allowed = {"requests": fill.requests} | ({"tokens": fill.tokens} if fill.tokens else {})
-    return Lesson(allowed, window)
+    return Lesson(allowed, window, patience=max(LEAST_PATIENCE, fill.requests))
 
 
-def pace_lesson(block: Block, fill: Fill, recovered: float) -> Lesson:
+def pace_lesson(block: Block, fill: Fill, recovered: float, most_at_once: float) -> Lesson:
     """It aims high, as some servers count their refusals and too fast a pace is soon corrected."""
     seconds = max(recovered - min(fill.began, block.began), 1e-3)
     boost = 1 + block.refusals / (block.refusals + fill.requests)
     by_tokens = fill.tokens and fill.requests >= LEAST_BURST
     unit, amount = ("tokens", fill.tokens) if by_tokens else ("requests", fill.requests)
-    patience = max(LEAST_PATIENCE, fill.requests)
-    return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, depth=fill.requests)
+    depth = min(fill.requests, most_at_once)
+    patience = min(max(LEAST_PATIENCE, depth), _soon(fill.requests / seconds))
+    return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, depth=depth)
 
 
 def declared_lesson(unit: str, pace: float, accepted: float) -> Lesson:
@@ -97,7 +113,7 @@ def share_lesson(unit: str, window: float, level: float, allowed: float) -> Less
     return Lesson({unit: max(0.98 * level, STEEPEST * allowed)}, window, declared=True)
 
 
-# Revising one. A count is revised at the refusal, and a pace when the block has ended.
+# Revising one. Each refusal of a block starts again from the lesson before the block.
 
 
 def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -> Lesson | None:
@@ -105,9 +121,9 @@ def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -
     if not lesson.confirmed and most_accepted >= 1.5 * lesson.in_flight + 0.5:
         return None
     if refused_at >= lesson.in_flight:
-        return _tested(replace(lesson, in_flight=refused_at), True, 2 * refused_at)
+        return _tested(replace(lesson, in_flight=refused_at), True, 2 * refused_at, 20 * refused_at)
     alone = lesson.pace == inf and not lesson.allowed
-    if alone and refused_at >= NEAR * lesson.in_flight and lesson.strikes < 3:
+    if alone and refused_at >= NEAR * max(lesson.in_flight, lesson.depth):
         return _tested(replace(lesson, in_flight=refused_at), False, 2 * refused_at)
     return None
 
@@ -119,44 +135,63 @@ def revised_window(
     allowed = lesson.allowed
     if any(levels[unit] + refused[unit] > allowed[unit] for unit in allowed):  # we were testing it
         raised = {unit: max(allowed[unit], levels[unit]) for unit in allowed}
-        return _tested(replace(lesson, allowed=raised), True, 0)
+        return _tested(replace(lesson, allowed=raised), True, allowed["requests"])
     unit = max(allowed, key=lambda unit: (unit == "tokens", levels[unit] / allowed[unit]))
     if levels[unit] < NEAR * allowed[unit] or lesson.strikes >= 3:
         return None
-    return _tested(replace(lesson, allowed={**allowed, unit: levels[unit]}), False, 0)
+    return _tested(
+        replace(lesson, allowed={**allowed, unit: levels[unit]}), False, allowed["requests"]
+    )
 
 
-def revised_pace(lesson: Lesson, now: Progress, blocked: float, lost: float) -> Lesson:
-    """The server refused for `blocked` seconds at least, and no call went for `lost` seconds."""
+def revised_pace(
+    lesson: Lesson, now: Progress, recent: float, size: float, blocked: float
+) -> Lesson:
+    """The pace after a refusal.
+
+    Args:
+        recent: The calls a second just before it.
+        size: Of a usual call, in the lesson's unit.
+        blocked: For how long the server has refused.
+    """
     calls = max(1, now.requests - lesson.since.requests)
-    amount = max(1, now.tokens - lesson.since.tokens) if lesson.unit == "tokens" else calls
-    size, early = amount / calls, calls < 0.6 * lesson.patience
-    strikes = lesson.strikes if early else 0
-
-    # The last calls before the refusal went too fast. The time of the block is added to theirs.
-    last = max(1, lesson.depth / 2**strikes)
-    pace = lesson.pace * _growth(lesson, calls - last / 2)
-    pace = last * size / (last * size / pace + blocked)
-    if lesson.depth > 2 and not early:  # the limit lies between that and the average so far
-        average = amount / min(now.at - lesson.since.at, amount / lesson.pace + lost)
-        pace = sqrt(pace * min(pace, max(average, lesson.pace)))
-    pace *= max(0.7, 1 - (1 - UNDER) * 2**strikes)
+    early = calls < 0.6 * lesson.patience
+    refused = max(lesson.pace, min(recent * size, lesson.pace * _growth(lesson, calls)))
+    if (
+        lesson.depth > 2 and lesson.confirmed
+    ):  # a deep bucket hides for long that a pace is too fast
+        average = now.rate(lesson.since, lesson.unit)
+        refused = sqrt(refused * min(refused, max(average, lesson.pace)))
+    last = max(1, lesson.depth / 2 ** (lesson.strikes if early else 0))  # calls that went too fast
+    pace = last * size / (last * size / refused + blocked)
+    pace *= min(UNDER, 1 - 0.5 / (calls + last))
+    if early and lesson.strikes >= 2:  # the server has been full all this time
+        pace = min(pace, 1.5 * now.rate(lesson.struck, lesson.unit))
+    pace = max(STEEPEST * refused, pace)
 
     depth = max(lesson.depth, blocked * pace / size)
     revised = _tested(
-        replace(lesson, pace=pace, depth=depth),
+        replace(lesson, pace=pace, depth=depth, since=now),
         expected=not early and calls <= 2 * lesson.patience,
         least=depth / 2,
-        most=max(3 * depth, max(10, 30 * lost) * pace / size),
+        most=max(3 * depth, max(10, 30 * blocked) * pace / size),
     )
-    if not early:
-        return replace(revised, strikes=0)
-    return replace(revised, struck_pace=pace) if revised.strikes == 3 else revised
+    if pace < NEAR * refused:  # so steep a cut may be far too steep
+        revised = replace(revised, patience=min(revised.patience, _soon(pace / size)))
+    strikes = lesson.strikes + 1 if pace < lesson.pace and (early or calls < CALM) else 0
+    struck = now if strikes == 1 else lesson.struck
+    sustained = now.rate(struck, lesson.unit) if strikes == FEW + 1 else lesson.sustained
+    return replace(revised, strikes=strikes, struck=struck, sustained=sustained)
+
+
+def _soon(calls_a_second: float) -> float:
+    """The patience for a doubtful pace, which may be so slow that a few calls take minutes."""
+    return max(1, 10 * calls_a_second)
 
 
 def _tested(lesson: Lesson, expected: bool, least: float, most: float = 0) -> Lesson:
     patience = lesson.patience * 3 if expected else lesson.patience / 2
-    patience = max(LEAST_PATIENCE, least, min(patience, max(MOST_PATIENCE, most, 10 * least)))
+    patience = max(LEAST_PATIENCE, least, min(patience, max(MOST_PATIENCE, most, 3 * least)))
     strikes, confirmed = 0 if expected else lesson.strikes + 1, lesson.confirmed or expected
     return replace(lesson, patience=patience, strikes=strikes, confirmed=confirmed)
 
@@ -164,17 +199,17 @@ def _tested(lesson: Lesson, expected: bool, least: float, most: float = 0) -> Le
 # Growing one.
 
 
-def grown_pace(lesson: Lesson, now: Progress) -> float:
+def grown_pace(lesson: Lesson, now: Progress, calls_wait: bool) -> float:
     growth = _growth(lesson, now.requests - lesson.since.requests)
-    return lesson.pace * growth if growth < OUTGROWN else inf
+    return lesson.pace * growth if growth < OUTGROWN or calls_wait else inf
 
 
 def grown_count(lesson: Lesson, now: Progress, base: float, reached: float, step: float) -> float:
-    """One more call is tried in time. If it gets through, more follow as a pace would grow."""
+    """One more call is tried in time. Then it grows as a pace does, to twice what is used."""
     calls = now.requests - lesson.since.requests
     if calls < lesson.patience:
         return base
-    return base + step + min(2 * max(0, reached - base), base * (_growth(lesson, calls) - 1))
+    return max(base + step, min(2 * reached + step, base * _growth(lesson, calls)))
 
 
 def grown_share(lesson: Lesson, now: Progress, base: float, limit: float) -> float:

@@ -10,9 +10,8 @@ from typing import Generic, TypeVar
 from .._core.errors import NeverFits, SluiceError
 from .._core.feedback import Feedback, Reading
 from .._core.limits import Scope
-from .._core.quota import Quota
 from .._core.runtime import clock
-from .._limiter import Grant, next_rank
+from .._limiter import next_rank
 from ..providers import Request
 from ..providers._base import may_have_taken_effect
 from ..providers._headers import Headers
@@ -22,7 +21,6 @@ from .judging import opening_to_examine, read_failure
 from .options import CallOptions
 from .origin import Origin, closed
 from .pricing import Pricing
-from .resets import ResetClock
 from .retrier import Retrier
 from .sender import IDEMPOTENT, Sender
 
@@ -75,7 +73,7 @@ class Call(Generic[R]):
         limiter, pricing, options = self._origin.limiter, self.pricing, self.options
         headroom = (options.headroom or limiter.headroom) if options.background else None
         while True:
-            scope = self._routed_scope() if self._origin.history.routes else self.scope
+            scope = self._origin.readings.scope_of(self.request, self.scope)
             demand = limiter.demand(scope, pricing.amounts(), pricing.offer, headroom)
             pricing.check()
             if pricing.unbounded:
@@ -92,15 +90,12 @@ class Call(Generic[R]):
             finally:
                 if self.max_wait:
                     self._spend(clock() - began)
-            if self._origin.history.routes and self._routed_scope() != scope:
+            if self._origin.readings.scope_of(self.request, self.scope) != scope:
                 grant.cancel()  # while it waited, a reply told which bucket its route is in
                 continue
             if limiter.has_hook:
                 limiter.emit("admitted", pricing.model, grant.reserved, seconds=clock() - began)
             return Attempt(self._origin, pricing, grant)
-
-    def _routed_scope(self) -> Scope:
-        return self.scope._replace(bucket=self._origin.history.routes.bucket_of(self.request))
 
     async def _try(self, attempt: Attempt) -> R | None:
         """The response for the caller, or None if the call must go round again."""
@@ -114,9 +109,13 @@ class Call(Generic[R]):
         self._sent = True
         try:
             status, headers = sender.head(response)
+            if attempt.grant.quotas.buckets and status < 400:
+                self._origin.history.delays.note_reply(attempt.grant)
             provider, opening, failure = self._origin.provider, None, None
             if readings := provider.readings(headers, time.time()):
-                readings = self._completed(readings, attempt.grant, status)
+                readings = self._origin.readings.complete(
+                    readings, self.request, attempt.grant, status
+                )
             if provider.errors_in_200 and status == 200:
                 opening = opening_to_examine(provider, self.request, self.pricing.streams)
             if opening or status >= 400:
@@ -155,26 +154,6 @@ class Call(Generic[R]):
             raise
         return body
 
-    def _completed(self, readings: list[Reading], grant: Grant, status: int) -> list[Reading]:
-        """The readings, with what the provider and earlier replies tell of their periods."""
-        history, usual, completed = self._origin.history, self._origin.provider.window, []
-        for reading in readings:
-            if usual and not reading.window and (reading.reset or 0) <= 1.1 * usual + 2:
-                reading = reading._replace(window=usual)
-            if reading.unit == "requests" and reading.limit and not reading.refills:
-                name = grant.server_id, reading.bucket
-                resets = history.resets.get(name) or history.resets.add(name, ResetClock())
-                reading = resets.refine(reading, clock(), refused=status in (403, 429))
-            completed.append(reading)
-        return completed
-
-    def _route(self, readings: Sequence[Reading]) -> Quota | None:
-        """The meter of the bucket that a reply names."""
-        if not (readings and readings[0].bucket):
-            return None
-        self._origin.history.routes.note(self.request, readings[0].bucket)
-        return self._origin.limiter.quotas(self._routed_scope()).route
-
     def _answered(self, attempt: Attempt, status: int, readings: list[Reading]) -> None:
         if self.options.on_effect:
             self._took_effect |= may_have_taken_effect(status)
@@ -183,7 +162,8 @@ class Call(Generic[R]):
             streaks.note_success(attempt.grant.server_id, attempt.pauses_when_sent)
         if readings or status >= 500:
             feedback = Feedback("accepted" if status < 500 else "failed", readings)
-            attempt.grant.replied(feedback, self._route(readings))
+            route = self._origin.readings.route(readings, self.request, self.scope)
+            attempt.grant.replied(feedback, route)
         else:
             attempt.grant.replied(_ACCEPTED)
         if status < 300 and self.pricing.metered:
@@ -225,7 +205,7 @@ class Call(Generic[R]):
         decision = retrier.decide(
             attempt,
             failure,
-            self._route(failure.readings),
+            origin.readings.route(failure.readings, self.request, self.scope),
             safe=self._is_safe_to_repeat(),
             can_retry=self._sender.replayable and self._may_retry(),
         )

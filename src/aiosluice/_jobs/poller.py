@@ -31,7 +31,9 @@ class Siblings(Protocol):
     handler: Handler
     history: JobHistory
     retry: Retry
-    has_webhooks: bool
+
+    @property
+    def has_webhooks(self) -> bool: ...
 
     def __len__(self) -> int: ...
 
@@ -42,6 +44,7 @@ class Poller:
     def __init__(
         self,
         job_id: str,
+        name: str,
         note: JobNote,
         slots: JobSlots,
         caller: Caller,
@@ -52,16 +55,18 @@ class Poller:
         adopted: bool,
     ) -> None:
         self.job, self.slots, self.rules = Job(job_id, note.rules), slots, note.rules
+        self.name = name  # of its entries in the store
         self._note, self._caller = note, caller.for_polls()
         self._siblings, self._on_done = siblings, on_done
         self._began = clock() - max(0, time.time() - note.since)
         self._seen_to_begin = seen_to_begin  # so its duration can teach the schedule
         self.adopted = adopted  # nobody here asked for it: we want only its slot
-        self.slot_is_free = False  # the final document may still be missing
+        self.done_with_slot = False  # the final document may still be missing
         self.polled = asyncio.Event()  # set by the first poll
         self._found = not adopted  # by the last poll
         self._failures = 0  # polls in a row
         self._poll_now = asyncio.Event()
+        self._heard_of_end = False  # from a webhook that may be about another key's job
         self._renew()
         self.task = spawn(self._follow())
 
@@ -72,17 +77,30 @@ class Poller:
             self._finish()
         return understood
 
+    def mark_wanted(self) -> None:
+        """A caller has attached to the job, which may have been adopted until now."""
+        self.adopted = False
+
     def ended_elsewhere(self) -> None:
         """A webhook or another session has freed the slot, so fetch the final document."""
-        self.slot_is_free = True
+        self.done_with_slot = True
         self._poll_now.set()
 
-    def tend(self) -> None:
+    def may_have_ended(self) -> None:
+        """A webhook came for this id under another key. A poll with the job's own key will tell."""
+        self._heard_of_end = True
+        self._poll_now.set()
+
+    def on_tick(self) -> None:
         """Called each tick, as the polls themselves may be held up in line."""
         if clock() - self._began >= self.rules.deadline:
             self._fail(f"outlived its deadline of {self.rules.deadline:g} s.")
-        elif not self.slot_is_free and self.slots.has_ended(self.job.id):
+        elif not self.done_with_slot and self.slots.has_ended(self.name):
             self.ended_elsewhere()
+        elif not (self.done_with_slot or self._heard_of_end) and self.slots.may_have_ended(
+            self.job.id
+        ):
+            self.may_have_ended()
         elif clock() - self._renewed >= min(FOLLOWED_FOR, self.rules.lapse) / 3:
             self._renew()
 
@@ -91,25 +109,25 @@ class Poller:
         self.task.cancel()
         self._renew()
         # One that we took over has just been polled, so the next session need not hurry.
-        self.slots.mark_followed(self.job.id, 3 * TICK if self.adopted else 0)
+        self.slots.mark_followed(self.name, 3 * TICK if self.adopted else 0)
         message = f"The session of job {self.job.id!r} was closed: attach to it from another."
         self.job._stop(SluiceError(message, sent=True))
 
     def _renew(self) -> None:
         self._renewed = clock()
-        if not self.slot_is_free:
-            self.slots.mark_followed(self.job.id)
+        if not self.done_with_slot:
+            self.slots.mark_followed(self.name)
             if self._found:  # otherwise nobody can follow it, and the slot must lapse
-                self.slots.hold(self.job.id, self._note)
+                self.slots.hold(self.name, self._note)
 
     def _fail(self, reason: str, status: int | None = None) -> None:
         self.job._fail(reason, status)
         self._finish()
 
     def _finish(self) -> None:
-        if not self.slot_is_free:
-            self.slot_is_free = True
-            self.slots.end(self.job.id, by_webhook=False)
+        if not self.done_with_slot:
+            self.done_with_slot = True
+            self.slots.end(self.name, by_webhook=False)
         self.polled.set()
         self._on_done()
         if self.task is not asyncio.current_task():
@@ -127,7 +145,7 @@ class Poller:
                     await self._poll_now.wait()
                 continue
             self._poll_now.clear()
-            end_was_known = self.slot_is_free
+            end_was_known = self.done_with_slot
             self._found = await self._poll()
             self.polled.set()
             last_poll = clock() - self._began or 1e-3
@@ -138,12 +156,11 @@ class Poller:
     def _next_poll(self, schedule: Schedule, last_poll: float, chance: float) -> float:
         """The job's age at which to poll it next."""
         siblings, budget = self._siblings, self.slots.poll_budget
-        siblings.has_webhooks = siblings.has_webhooks or self.slots.has_webhooks()
         if self._failures:
             return last_poll + siblings.retry.delay(self._failures, chance)
         if not self._seen_to_begin and not last_poll:
             return 0
-        if not self.slot_is_free and (siblings.has_webhooks or self.rules.webhook):
+        if not self.done_with_slot and (siblings.has_webhooks or self.rules.webhook):
             return last_poll + self.rules.safety_poll
         gap = max(max(5, len(siblings)) / budget.rate, min(budget.per, 60) / 600)
         return schedule.next_poll(last_poll, gap, chance)
@@ -164,7 +181,7 @@ class Poller:
             return True
         if isinstance(document, dict) and self.job.document is None and self._failures >= 2:
             # It may be running, so its slot is left to lapse.
-            self.job.document, self.slot_is_free = document, True
+            self.job.document, self.done_with_slot = document, True
             self._fail(f"has no {self.rules.status_field!r} in its document: set status_field.")
             return False
         return self._poll_failed("no job status")

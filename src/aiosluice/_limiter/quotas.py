@@ -13,7 +13,7 @@ from .._core.runtime import clock, fork_aware, running_loop
 from ..stores import Store
 from ..stores._layout import key_digest
 
-BUCKET_MARGIN = 0.03  # of the time that one unit takes to refill
+BUCKET_MARGIN = 0.03  # of the time that a whole burst takes to refill
 LEAST_SERVER_MARGIN = 0.05  # a request's way to the server does not shorten with the window
 
 
@@ -22,7 +22,6 @@ class Server:
     """What a limiter must know of a server, beside its limits."""
 
     scope: tuple[str, ...] = ()  # whom its headers and refusals apply to
-    probe: bool = True  # if no limit is known, approach it by doubling
     counts_tokens: bool = False
     late_windows: bool = False  # it counts a call from its end
     trust_windows: bool = False  # a refusal means that someone else spends a declared window
@@ -89,12 +88,14 @@ class QuotaCache:
             return Quotas(scope, declared)
         names = self._http.scope
         server = self._server("requests", scope_of(names))
-        if self._http.probe and self._unknown:
+        if self._unknown:  # so it is approached by doubling
             server.probe, server.ordinary = True, 0
         windowless = not any(q.id.unit == "tokens" and q.per and not q.burst for q in declared)
         has_tokens = "tokens" in self._units and (windowless or not self._http.trust_windows)
         tokens = self._server("tokens", scope_of(names)) if has_tokens else None
         route = self._server("requests", scope_of((*names, "bucket"))) if scope.bucket else None
+        if route:
+            route.probe, route.ordinary = True, 0
         return Quotas(scope, declared, server, tokens, route)
 
     def _server(self, unit: str, scope: tuple[tuple[str, str | None], ...]) -> Quota:
@@ -111,7 +112,7 @@ class QuotaCache:
             return quota
         if limit.burst:
             quota.burst, quota.ordinary = float(limit.burst), 0
-            usual_margin = min(1, BUCKET_MARGIN * per / size)
+            usual_margin = min(1, BUCKET_MARGIN * quota.burst * per / size)
         else:
             usual_margin = min(1, max(per / 100, 0 if http is None else LEAST_SERVER_MARGIN))
             quota.refundable, quota.headroom = limit.unit != "requests", self._headroom

@@ -100,8 +100,9 @@ LESSON_FIELDS = {
     "depth": "depth",
     "confirmed": "confirmed",
     "strikes": "strikes",
-    "struck_pace": "struck_pace",
-    "since": "since",  # a list: time, requests, tokens
+    "sustained": "sustained",
+    "struck": "struck",
+    "since": "since",  # this and the last are lists: time, requests, tokens
 }
 
 
