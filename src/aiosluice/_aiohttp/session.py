@@ -399,6 +399,13 @@ class Session:
         return call
 
 
+def post_group(session: Session, url: str, options: CallOptions) -> PendingResponse:
+    """Send `options.group` as `embed` would, for a caller that must know which texts left."""
+    assert options.group
+    body = options.group.document(options.group.candidates()[:1])
+    return PendingResponse(session._send("POST", url, options, {"json": body}))
+
+
 async def _raise_for_status(response: ClientResponse, check: Any) -> None:
     if not callable(check):
         return response.raise_for_status()
