@@ -225,7 +225,7 @@ def test_a_bad_key_or_a_spent_quota_stops_the_run_and_the_key_is_not_written(job
 
 
 def test_a_server_that_is_not_there_stops_the_run(job, monkeypatch):
-    monkeypatch.setattr(sys.modules["aiosluice.cli.run.sender"], "PATIENCE", 0.5)
+    monkeypatch.setattr(sys.modules["aiosluice.cli.run.flights"], "PATIENCE", 0.5)
     url = job.url
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

@@ -7,6 +7,8 @@ from aiohttp import web
 
 from aiosluice.cli.run.answers import text_of, was_cut
 from aiosluice.cli.run.packing import Packing
+from aiosluice.cli.run.replies import Reply
+from aiosluice.testing import Userbot
 
 TEXTS = list("abcdefghij")
 ANSWERS = {f"row-{n}": text.upper() for n, text in enumerate(TEXTS, 1)}
@@ -128,6 +130,73 @@ def test_only_rows_that_are_otherwise_equal_share_a_call(desk):
     ],
 )
 def test_each_row_gets_a_reply_in_its_vendors_shape(reply):
-    parts = Packing(3).split(reply('{"r2": {"r1": "è"}, "r1": "a", "r3": 12'), 3)
+    parts = Packing(3).split(Reply.of(reply('{"r2": {"r1": "è"}, "r1": "a", "r3": 12')), 3)
     assert [text_of(part) for part in parts] == ["a", '{"r1": "è"}', None]
     assert (was_cut(parts[0]), parts[0].keys() >= reply("").keys()) == (False, True)
+
+
+EMBED = "--path", "/v1/embeddings"
+
+
+def vectors(body):
+    """Each text is a number, and its own vector. They come in reverse order."""
+    texts = body["input"] if isinstance(body["input"], list) else [body["input"]]
+    if "bad" in texts:
+        return web.json_response({"error": {"param": "input"}}, status=400)
+    data = [{"index": index, "embedding": [float(text)]} for index, text in enumerate(texts)]
+    return {"data": data[::-1], "usage": {"total_tokens": len(texts)}}
+
+
+def embedded(desk):
+    return [row[1] and json.loads(row[1])[0] for row in desk.table()[1:]]
+
+
+def test_embedding_rows_travel_in_groups_and_each_gets_its_own_vector(desk):
+    desk.reply = vectors
+    desk.texts(*range(6000))
+    desk.run(*EMBED, output="out.csv")
+    assert ([len(body["input"]) for body in desk.bodies], embedded(desk)) == (
+        [400] * 15,
+        list(range(6000)),
+    )
+    bodies = [line["response"]["body"] for line in desk.lines("out.csv.jsonl")]
+    assert sum(body["usage"]["total_tokens"] for body in bodies if "usage" in body) == 6000
+
+
+def test_a_bad_text_fails_alone_and_a_bad_model_costs_one_call(desk):
+    desk.texts(1, 2, "bad", 4)
+    desk.reply = lambda body: web.json_response({"error": {"param": "model"}}, status=400)
+    desk.run(*EMBED, output="out.csv", status=1)
+    assert len(desk.bodies) == 1
+    desk.reply = vectors
+    desk.run(*EMBED, output="out.csv", status=1)
+    assert embedded(desk) == [1, 2, "", 4]
+
+
+def test_a_server_that_does_not_answer_lists_gets_one_text_at_a_time(desk):
+    desk.reply = lambda body: vectors({"input": body["input"][0]})
+    desk.texts(*range(1, 9))
+    desk.run(*EMBED, output="out.csv")
+    assert (len(desk.bodies), embedded(desk)) == (9, list(range(1, 9)))
+
+
+def test_embedding_groups_are_cut_to_the_room_and_a_kill_affects_only_rows_that_left(desk):
+    desk.reply = lambda body: None
+    desk.texts(*(f"{n:040}" for n in range(100)))
+    process = desk.start(*EMBED, "--tokens", "5000", output="out.csv")
+    desk.wait_until(lambda: desk.bodies)
+    process.kill()
+    process.wait()
+    flown, desk.reply = len(desk.bodies[0]["input"]), vectors
+    desk.run(*EMBED, output="out.csv", status=1)
+    assert 1 < flown < 100
+    assert embedded(desk) == [""] * flown + list(range(flown, 100))
+
+
+def test_embedding_groups_keep_to_the_token_limit(desk, serve):
+    server = serve(Userbot(tokens=5000, per=0.3))
+    desk.url = server.url
+    desk.texts(*(f"review number {n} " * 4 for n in range(600)))
+    desk.run(*EMBED, "--provider", "userbot", "--tokens", "5000", "--per", "0.3")
+    assert (len(desk.lines()), server.statuses[429]) == (600, 0)
+    assert server.statuses[200] < 100

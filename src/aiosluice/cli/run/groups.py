@@ -6,7 +6,9 @@ from typing import Any, Protocol
 
 from ...errors import NeverFits
 from .recipe import Call, compact
+from .replies import Reply
 
+USAGE_FIELDS = ("usage", "usageMetadata")
 MOST_OPEN = 100  # groups being filled at once, when rows of different kinds are mixed
 
 
@@ -21,8 +23,11 @@ class Grouping(Protocol):
     def join(self, url: str, bodies: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """The body of the shared call."""
 
-    def split(self, reply: Any, rows: int) -> Sequence[Any]:
+    def split(self, reply: Reply, rows: int) -> Sequence[Any]:
         """Each row's own reply, or None for a row that got no answer."""
+
+    def may_pass_if_smaller(self, refusal: Reply) -> bool:
+        """Whether one row, or the size of the group, may be why it was refused."""
 
 
 class Group:
@@ -37,9 +42,23 @@ class Group:
             bodies = [json.loads(call.body or b"") for call in calls]
             self.body = compact(self.grouping.join(calls[0].url, bodies)).encode()
 
+    def share_out(self, reply: Reply) -> tuple[list[tuple[Call, Reply]], list[Call]]:
+        """Give the rows that the reply answers, each with its part, and the other rows."""
+        assert self.grouping
+        answered: list[tuple[Call, Reply]] = []
+        missing, rows = [], len(self.calls)
+        for call, part in zip(self.calls, self.grouping.split(reply, rows), strict=True):
+            if part is None:
+                missing.append(call)
+                continue
+            if answered:  # Only the first row has the usage, so that sums stay right.
+                part = {name: value for name, value in part.items() if name not in USAGE_FIELDS}
+            answered.append((call, reply.share(part, rows)))
+        return answered, missing
+
     def smaller(self, calls: Sequence[Call]) -> list["Group"]:
         """Some of its rows, in groups of about half its size at most."""
-        size = (len(self.calls) + 1) // 2
+        size = min((len(self.calls) + 1) // 2, self.grouping.size if self.grouping else 1)
         starts = range(0, len(calls), size)
         return [Group(calls[start : start + size], self.grouping) for start in starts]
 
@@ -56,7 +75,7 @@ def grouped(
             continue
         members, _ = filling.setdefault(kind, ([], grouping))
         members.append(call)
-        if len(members) == grouping.size:
+        if len(members) >= grouping.size:
             yield from _fitting(Group(*filling.pop(kind)), quote)
         elif len(filling) > MOST_OPEN:
             yield from _fitting(Group(*filling.pop(next(iter(filling)))), quote)

@@ -79,6 +79,9 @@ class Calls:
     def __getitem__(self, row: int) -> Call:
         return Call._make(self.db.execute(f"{SELECT} WHERE row = ?", (row,)).fetchone())
 
+    def urls(self) -> Iterator[str]:
+        return (url for (url,) in self.db.execute("SELECT DISTINCT url FROM calls"))
+
     def cells(self) -> Iterator[tuple[int | None, Cells]]:
         """The input as a table, each row with the number of its call unless it was skipped."""
         if self._recipe.table:

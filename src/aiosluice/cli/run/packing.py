@@ -11,6 +11,7 @@ from ...providers._endpoints import field_at, whole_number, with_field
 from .answers import as_text, text_of, with_text
 from .bodies import Body, shape_of
 from .recipe import CEILING_FIELDS, compact
+from .replies import Reply
 
 INSTRUCTIONS = (
     "The last user message is a JSON object from ids to separate requests. Answer each as if it "
@@ -26,7 +27,6 @@ OBSTACLES = (
     *("generationConfig.responseSchema", "generationConfig.responseJsonSchema"),
     "generationConfig.stopSequences",
 )
-USAGE_FIELDS = ("usage", "usageMetadata")
 
 _OPENING = re.compile(r'[{,](?=\s*"r\d+"\s*:)')
 _NAME = re.compile(r'\s*"([^"\\]*)"\s*:\s*')
@@ -64,16 +64,17 @@ class Packing:
                 body = with_field(body, field, (ceiling + TOKENS_AROUND_AN_ANSWER) * len(bodies))
         return shape.instructed(body, instructions)
 
-    def split(self, reply: Any, rows: int) -> list[Any]:
-        pairs = _pairs(text_of(reply) or "")
+    def split(self, reply: Reply, rows: int) -> list[Any]:
+        pairs = _pairs(text_of(reply.document) or "")
         times = Counter(name for name, _ in pairs)  # An id that comes twice has no clear answer.
         answers = {name: value for name, value in pairs if times[name] == 1 and value is not None}
-        replies = []
-        for name in map(_id, range(rows)):
-            replies.append(with_text(reply, as_text(answers[name])) if name in answers else None)
-            if name in answers:  # Only the first row has the usage, so that sums stay right.
-                reply = {key: value for key, value in reply.items() if key not in USAGE_FIELDS}
-        return replies
+        return [
+            with_text(reply.document, as_text(answers[name])) if name in answers else None
+            for name in map(_id, range(rows))
+        ]
+
+    def may_pass_if_smaller(self, refusal: Reply) -> bool:
+        return refusal.status in (400, 413, 422, 451)
 
 
 def _id(place: int) -> str:

@@ -14,8 +14,10 @@ import click
 
 from ... import Session, providers
 from .display import summarize, watch
+from .embedding import Embedding, is_for_embeddings
 from .export import Export, check_fits
 from .files import Files
+from .flights import Flights, note_event
 from .forecast import forecast
 from .groups import Group, Grouping, grouped
 from .inputs import Calls
@@ -26,7 +28,7 @@ from .packing import Packing
 from .recipe import Call, Recipe
 from .results import Results
 from .resume import Resumption, Wishes
-from .sender import Manner, RowSender, note_event
+from .sender import Manner, RowSender
 from .service import open_session
 from .table import Table
 from .version_1 import Upgrade
@@ -84,6 +86,8 @@ class _Run:
                     "with no tools, schema or stop sequence."
                 )
             self._groupings.append(packing)
+        if not given.poll and any(map(is_for_embeddings, calls.urls())):
+            self._groupings.append(Embedding(self._api.provider))
 
     def _groups(self, calls: Iterable[Call]) -> Iterator[Group]:
         return grouped(calls, self._groupings, self._api.quote)
@@ -121,13 +125,13 @@ class _Run:
         given, api, events, table = self._given, self._api, self._events, results.files.table
         export = Export(table, self._calls, results, given.encoding) if table else None
         manner = Manner(given.concurrency, given.background, given.poll, given.no_poll)
-        sender = RowSender(api, results, events, manner)
+        flights = Flights(results, events)
         with results.writing():
             tasks = [asyncio.create_task(watch(api, results, events, self._last_row))]
             if export and results.counts[TODO]:
                 tasks.append(asyncio.create_task(export.keep_fresh()))
             try:
-                await sender.send_all(self._left(results))
+                await RowSender(api, flights, manner).send_all(self._left(results))
             finally:
                 for task in tasks:
                     task.cancel()
@@ -143,7 +147,7 @@ class _Run:
                 )
             ) from error
         finally:
-            summarize(results, events, sender.stopped, self._last_row)
+            summarize(results, events, flights.stopped, self._last_row)
         for note in notes:
             say(note)
         return results.states.count(SAVED, 1, self._last_row + 1) == self._last_row

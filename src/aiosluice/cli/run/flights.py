@@ -1,0 +1,155 @@
+"""Which calls are on the wire, and stopping without losing what is paid for."""
+
+import asyncio
+import shutil
+import signal
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import anyio
+
+from ..._core.events import Event
+from ...providers._base import may_have_run
+from .groups import Group
+from .lines import UNKNOWN
+from .messages import say
+from .results import Result, Results
+
+OVERLOADED = 529  # It is retried where a preset knows that it means no work was done.
+MOST_UNKNOWN = 100  # in a row; each may be billed for nothing
+PATIENCE = 5  # seconds to keep trying a server that has never answered
+SPARE = 2_000_000  # bytes; room for the journal's log to grow
+DISK_CHECK = 50_000  # bytes written between looks at the free space
+
+
+class _Stopped(Exception):
+    """Holds back an attempt that was admitted as the run stopped."""
+
+
+class Flight:
+    """One call, over all its attempts. A stop ends its `with` block, unless it is on the wire."""
+
+    __slots__ = ("_all", "_scope", "failed", "group", "redirected")
+
+    def __init__(self, flights: "Flights", group: Group) -> None:
+        self._all, self.group = flights, group
+        # What its earlier requests may have done, which its last does not show.
+        self.failed = False  # One drew a 5xx that may have come after the work.
+        self.redirected = False  # One was redirected, perhaps to the result of the work.
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.failed or self.redirected
+
+    @property
+    def is_on_wire(self) -> bool:
+        return self in self._all.flying
+
+    def __enter__(self) -> "Flight":
+        _flight.set(self)
+        self._scope = anyio.CancelScope().__enter__()
+        self._all.waiting.add(self)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        self._all.waiting.discard(self)
+        self._all.flying.discard(self)
+        return self._scope.__exit__(kind, error, traceback) or kind is _Stopped
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+
+    def in_flight(self, leaving: bool) -> None:
+        """For the session to call just before an attempt leaves, and when the call waits again."""
+        flights = self._all
+        if leaving and flights.stopped:
+            raise _Stopped
+        flights.results.mark(self.group.calls, leaving or self.may_have_run)
+        if leaving:
+            self.redirected |= self.is_on_wire
+            flights.waiting.discard(self)
+            flights.flying.add(self)
+        else:
+            flights.check_reached()
+            self.wait_again()
+
+    def wait_again(self) -> None:
+        self._all.flying.discard(self)
+        self._all.waiting.add(self)
+        if self._all.stopped:
+            self.cancel()
+
+
+_flight = ContextVar[Flight]("flight")
+
+
+def note_event(events: Counter[str], event: Event) -> None:
+    """The session's hook. A retry is reported in the task of the call that it belongs to."""
+    events["no reply" if event.kind == "retried" and not event.status else event.kind] += 1
+    if event.kind == "retried" and failed_after_work(event.status):
+        _flight.get().failed = True
+
+
+def failed_after_work(status: int | None) -> bool:
+    return status is not None and may_have_run(status) and status != OVERLOADED
+
+
+class Flights:
+    def __init__(self, results: Results, events: Counter[str]) -> None:
+        self.results, self.events = results, events
+        self.stopped: str | None = None  # why
+        self.flying: set[Flight] = set()  # on the wire, which a stop lets finish
+        self.waiting: set[Flight] = set()  # the others, which it cancels
+        self._started = time.monotonic()
+        self._everything = anyio.CancelScope()
+        self._interrupted_at: float | None = None
+        self._unknown_in_a_row = 0
+        self._unchecked = DISK_CHECK
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        soon = asyncio.get_running_loop().call_soon_threadsafe
+        with ExitStack() as stack, self._everything:
+            for number in (signal.SIGINT, signal.SIGTERM):  # The loop's own handlers are Unix only.
+                before = signal.signal(number, lambda *_: soon(self._interrupt))
+                stack.callback(signal.signal, number, before)
+            yield
+
+    def _interrupt(self) -> None:
+        if self._interrupted_at is None:
+            self._interrupted_at = time.monotonic()
+            self.stop("interrupted.")
+            say(f"Saving the {len(self.flying):,} calls in flight. Ctrl-C again abandons them.")
+        # `timeout` and other launchers pass on a signal that we also get directly.
+        elif time.monotonic() - self._interrupted_at > 0.1:
+            self._everything.cancel()
+
+    def stop(self, why: str) -> None:
+        if not self.stopped:
+            self.stopped = why
+            for flight in self.waiting:
+                flight.cancel()
+
+    def check_reached(self) -> None:
+        never_reached = self.events["no reply"] == self.events["admitted"]
+        if never_reached and time.monotonic() - self._started > PATIENCE:
+            self.stop("the server has not answered once. Check --base-url.")
+
+    def save(self, results: Sequence[Result]) -> None:
+        """Write the lines of one call's rows."""
+        if not results:
+            return
+        size = self.results.save(results)
+        self._unknown_in_a_row = self._unknown_in_a_row + 1 if results[0].state == UNKNOWN else 0
+        if self._unknown_in_a_row == MOST_UNKNOWN:
+            self.stop(f"{MOST_UNKNOWN} calls in a row got no usable answer.")
+        self._unchecked += size
+        if self._unchecked >= DISK_CHECK:
+            self._unchecked, record = 0, self.results.files.record
+            # Stop while there is still room for the answers on their way.
+            if shutil.disk_usage(record).free < SPARE + 2 * size * (len(self.flying) + 1):
+                self.stop(f"the disk that holds {record} is nearly full.")
