@@ -399,11 +399,11 @@ class Session:
         return call
 
 
-def post_group(session: Session, url: str, options: CallOptions) -> PendingResponse:
-    """Send `options.group` as `embed` would, for a caller that must know which texts left."""
-    assert options.group
-    body = options.group.document(options.group.candidates()[:1])
-    return PendingResponse(session._send("POST", url, options, {"json": body}))
+def request_with(
+    session: Session, method: str, url: str, options: CallOptions, **keywords: Any
+) -> PendingResponse:
+    """`Session.request` for the floors above, with options that users have no keywords for."""
+    return PendingResponse(session._send(method, url, options, keywords))
 
 
 async def _raise_for_status(response: ClientResponse, check: Any) -> None:
