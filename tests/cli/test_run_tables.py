@@ -37,8 +37,8 @@ def edit_sheet(desk, old, new):
 
 
 def sheet(desk):
-    book = CalamineWorkbook.from_path(desk.folder / "out.xlsx", load_merged_cells=False)
-    return book.get_sheet_by_index(0).to_python()
+    book = CalamineWorkbook.from_path(desk.folder / "out.xlsx")
+    return book.get_sheet_by_index(0, load_merged_cells=False).to_python()
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ import sqlite3
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
@@ -29,6 +30,7 @@ MOST_FIELDS = 200  # of JSON answers, that become columns
 REFRESH, REFRESH_SHARE = 10, 0.03
 SMALL = 10_000  # rows; the first table of a larger input waits, as if one had just been written
 SECONDS_A_ROW = 0.0001
+ROOM = 500_000_000  # bytes; on a disk with less free, the table waits for the end of the run
 
 Outcome = tuple[str, str, dict[str, Any]]  # a row's answer, its error, and the answer's fields
 SKIPPED: Outcome = "", "", {}
@@ -61,28 +63,30 @@ class Export:
         self._abandon = threading.Event()
         self._notes: list[str] = []
 
-    async def keep_fresh(self) -> None:
-        """Until cancelled, so that even a run that is killed leaves a table."""
+    @asynccontextmanager
+    async def kept_fresh(self) -> AsyncIterator[None]:
+        """Rewrite the table now and then, so that even a run that is killed leaves one."""
+        with ThreadPoolExecutor(1) as thread:
+            task = asyncio.create_task(self._refresh(thread))
+            try:
+                yield
+            finally:
+                task.cancel()
+                self._abandon.set()
+        self._abandon.clear()  # Leaving the executor has waited for its thread.
+
+    async def _refresh(self, thread: ThreadPoolExecutor) -> None:
         rows, files = self._calls.height, self._results.files
         await asyncio.sleep(0 if rows <= SMALL else rows * SECONDS_A_ROW / REFRESH_SHARE)
         while True:
             began = time.monotonic()
-            needed = size_of(files.record) + size_of(self._table) + rows * 1000
-            if shutil.disk_usage(files.record).free > 100 * needed:  # The answers come first.
-                with suppress(OSError, sqlite3.Error):  # If it lasts, the final write reports it.
-                    await self._refresh()
+            try:
+                if shutil.disk_usage(files.record).free > ROOM + 10 * size_of(files.record):
+                    await asyncio.wrap_future(thread.submit(self._write_draft))
+                    self._publish()
+            except (OSError, sqlite3.Error):  # If it lasts, the final write reports it.
+                self._draft.unlink(missing_ok=True)
             await asyncio.sleep(max(REFRESH, (time.monotonic() - began) / REFRESH_SHARE))
-
-    async def _refresh(self) -> None:
-        writing = asyncio.ensure_future(asyncio.to_thread(self._write_draft))
-        try:
-            await asyncio.shield(writing)
-            self._publish()
-        finally:
-            self._abandon.set()
-            await asyncio.gather(writing, return_exceptions=True)
-            self._abandon.clear()
-            self._draft.unlink(missing_ok=True)
 
     def write(self) -> list[str]:
         """Give what the user should know about the table."""

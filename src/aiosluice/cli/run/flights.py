@@ -3,12 +3,12 @@
 import asyncio
 import shutil
 import signal
+import sqlite3
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import anyio
 
@@ -23,7 +23,6 @@ OVERLOADED = 529  # It is retried where a preset knows that it means no work was
 MOST_UNKNOWN = 100  # in a row; each may be billed for nothing
 PATIENCE = 5  # seconds to keep trying a server that has never answered
 SPARE = 2_000_000  # bytes; room for the journal's log to grow
-DISK_CHECK = 50_000  # bytes written between looks at the free space
 
 
 class _Stopped(Exception):
@@ -31,12 +30,12 @@ class _Stopped(Exception):
 
 
 class Flight:
-    """One call, over all its attempts. A stop ends its `with` block, unless it is on the wire."""
+    """One call, over all its attempts. A stop cancels its scope, unless it is on the wire."""
 
     __slots__ = ("_all", "_scope", "failed", "group", "redirected")
 
-    def __init__(self, flights: "Flights", group: Group) -> None:
-        self._all, self.group = flights, group
+    def __init__(self, flights: "Flights", group: Group, scope: anyio.CancelScope) -> None:
+        self._all, self.group, self._scope = flights, group, scope
         # What its earlier requests may have done, which its last does not show.
         self.failed = False  # One drew a 5xx that may have come after the work.
         self.redirected = False  # One was redirected, perhaps to the result of the work.
@@ -51,14 +50,13 @@ class Flight:
 
     def __enter__(self) -> "Flight":
         _flight.set(self)
-        self._scope = anyio.CancelScope().__enter__()
         self._all.waiting.add(self)
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, kind: object, *_: object) -> bool:
         self._all.waiting.discard(self)
         self._all.flying.discard(self)
-        return self._scope.__exit__(kind, error, traceback) or kind is _Stopped
+        return kind is _Stopped
 
     def cancel(self) -> None:
         self._scope.cancel()
@@ -108,7 +106,8 @@ class Flights:
         self._everything = anyio.CancelScope()
         self._interrupted_at: float | None = None
         self._unknown_in_a_row = 0
-        self._unchecked = DISK_CHECK
+        self._unwritten: list[Result] = []
+        self._calls_unwritten = 0
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -117,6 +116,7 @@ class Flights:
             for number in (signal.SIGINT, signal.SIGTERM):  # The loop's own handlers are Unix only.
                 before = signal.signal(number, lambda *_: soon(self._interrupt))
                 stack.callback(signal.signal, number, before)
+            stack.callback(self._write)
             yield
 
     def _interrupt(self) -> None:
@@ -139,17 +139,34 @@ class Flights:
         if never_reached and time.monotonic() - self._started > PATIENCE:
             self.stop("the server has not answered once. Check --base-url.")
 
+    def stop_for(self, error: OSError | sqlite3.Error) -> None:
+        self.stop(f"cannot write {self.results.files.record}: {error}")
+
     def save(self, results: Sequence[Result]) -> None:
-        """Write the lines of one call's rows."""
+        """Take the outcomes of one call's rows. `written` must follow."""
+        if results:
+            self._unwritten += results
+            self._calls_unwritten += 1
+            is_unknown = results[0].state == UNKNOWN
+            self._unknown_in_a_row = self._unknown_in_a_row + 1 if is_unknown else 0
+            if self._unknown_in_a_row == MOST_UNKNOWN:
+                self.stop(f"{MOST_UNKNOWN} calls in a row got no usable answer.")
+
+    async def written(self) -> None:
+        """Replies that arrive in the same turn of the loop share a write, unless to groups."""
+        if len(self._unwritten) == self._calls_unwritten:
+            await asyncio.sleep(0)
+        self._write()
+
+    def _write(self) -> None:
+        results, calls = self._unwritten, self._calls_unwritten
         if not results:
             return
-        size = self.results.save(results)
-        self._unknown_in_a_row = self._unknown_in_a_row + 1 if results[0].state == UNKNOWN else 0
-        if self._unknown_in_a_row == MOST_UNKNOWN:
-            self.stop(f"{MOST_UNKNOWN} calls in a row got no usable answer.")
-        self._unchecked += size
-        if self._unchecked >= DISK_CHECK:
-            self._unchecked, record = 0, self.results.files.record
-            # Stop while there is still room for the answers on their way.
-            if shutil.disk_usage(record).free < SPARE + 2 * size * (len(self.flying) + 1):
+        self._unwritten, self._calls_unwritten = [], 0
+        try:
+            size, record = self.results.save(results), self.results.files.record
+            # Stop while there is still room for the answers on their way, and the journal's copy.
+            if shutil.disk_usage(record).free < SPARE + 2 * size * (1 + len(self.flying) / calls):
                 self.stop(f"the disk that holds {record} is nearly full.")
+        except (OSError, sqlite3.Error) as error:
+            self.stop_for(error)

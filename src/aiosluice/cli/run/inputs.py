@@ -1,5 +1,6 @@
 """The input file as calls: read once, checked whole, and kept aside for sending."""
 
+import json
 import pickle
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -8,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import NeverFits
-from .bodies import shape_of
 from .csv_input import read_csv
 from .json_input import read_values
 from .messages import Refusal
-from .recipe import Call, Draft, Recipe
+from .recipe import Call, Draft, Recipe, Template
 from .table import Cells, Header, Table
 from .text import read_pieces, whole_lines
 
@@ -97,17 +97,18 @@ class Calls:
 
     def _read_json(self, source: Path, encoding: str) -> None:
         for line, row in read_values(read_pieces(source, encoding), self._fault):
-            if isinstance(row, dict):
-                self._add(line, self._recipe.draft(row), row)
-            else:
+            if not isinstance(row, dict):
                 self._fault(line, "not a JSON object")
+                continue
+            draft = self._recipe.draft(row)
+            if self._add(line, self._recipe.call, draft) and self._on_row:
+                self._on_row(draft, row)
         self.height = self.count
         if self.db.execute("SELECT 1 FROM calls WHERE metadata IS NOT NULL").fetchone():
             self.header.names.append("metadata")
 
     def _read_table(self, source: Path, encoding: str, table: Table) -> None:
-        path = self._recipe.table_path()
-        asking = shape_of(path).asking
+        template = Template(self._recipe)
         with ExitStack() as stack:
             if source.suffix.lower() in WORKBOOKS:
                 from .xlsx_input import read_sheet  # openpyxl is slow to import
@@ -119,19 +120,23 @@ class Calls:
             if not grid.header.names:
                 return
             for line, custom_id, prompt, cells in table.rows(grid, self._fault):
-                if prompt is not None:
-                    self._add(line, Draft(custom_id, "POST", path, asking(prompt)), None)
+                is_call = prompt and self._add(line, template.call, custom_id, prompt)
+                if prompt and self._on_row:
+                    self._on_row(
+                        Draft(custom_id, "POST", template.path, template.asking(prompt)), None
+                    )
                 if self._keep_cells:
-                    row = None if prompt is None else self.count
-                    kept = row, pickle.dumps(tuple(cells))
+                    kept = self.count if is_call else None, pickle.dumps(tuple(cells))
                     self.db.execute("INSERT INTO cells VALUES (?, ?)", kept)
                     self.height, self.width = self.height + 1, max(self.width, len(cells.texts))
 
-    def _add(self, line: int, draft: Draft, value: Any) -> None:
+    def _add(self, line: int, make: Callable[..., Call], *parts: Any) -> bool:
+        """True if the row is good."""
         try:
-            call, body = self._recipe.call(self.count + 1, draft)
+            call = make(self.count + 1, *parts)
             # A table's calls differ only in their text, so a short one fits if a longer one did.
             if (size := len(call.body or b"")) >= self._longest_quoted:
+                body = call.body and json.loads(call.body)
                 self._quote(call.method, call.url, json=body)  # raises if the call can never fit
                 self._longest_quoted = min(size + 1, SMALL_BODY) if self._recipe.table else 0
             self.db.execute("INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*call, line))
@@ -142,8 +147,8 @@ class Calls:
             self._fault(line, error.args[0] if isinstance(error, NeverFits) else str(error))
         else:
             self.count += 1
-            if self._on_row:
-                self._on_row(draft, value)
+            return True
+        return False
 
     def _fault(self, line: int, text: str) -> None:
         self._faults.append(f"line {line}: {text}")

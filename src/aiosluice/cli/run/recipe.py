@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -61,18 +62,6 @@ class Recipe:
     settings: Sequence[tuple[str, Any]] = ()
     is_job: bool = False
 
-    def table_path(self) -> str:
-        """Where a table's rows go, having checked that the options suit it."""
-        path = self.path or chat_path(self.preset, self.model)
-        has_model = self.model or "model" in dict(self.settings)
-        if not (has_model or self.rules.endpoint("POST", URL(path).path).model):
-            raise Refusal("A table needs --model.")
-        try:
-            self._shaped(shape_of(path).asking(""), "POST", path)
-        except ValueError as error:
-            raise Refusal(str(error)) from error
-        return path
-
     def draft(self, row: dict[str, Any]) -> Draft:
         """Tell which form a JSON row is in."""
         custom_id = row.get("custom_id")
@@ -84,15 +73,13 @@ class Recipe:
         body = {name: value for name, value in row.items() if name != "custom_id"}
         return Draft(custom_id, "POST", self.path, body, is_bare=True)
 
-    def call(self, row: int, draft: Draft) -> tuple[Call, Body | None]:
-        """Give the call and its parsed body, or raise `ValueError` with what is wrong."""
+    def call(self, row: int, draft: Draft) -> Call:
+        """Give the call, or raise `ValueError` with what is wrong."""
         custom_id, method, url, body, is_bare = draft
         custom_id = f"row-{row}" if custom_id is None else custom_id
         self._check(custom_id, method, url, body)
         if body is None:
-            return Call(
-                row, str(custom_id), method, url, None, _digest(method, url, ""), 0, None
-            ), None
+            return Call(row, str(custom_id), method, url, None, _digest(method, url, ""), 0, None)
         tag = body.get("metadata") if is_bare else None
         if is_bare and "metadata" in body:
             body = {name: value for name, value in body.items() if name != "metadata"}
@@ -104,7 +91,7 @@ class Recipe:
             body = {"metadata": tag} | body
         ceiling = ceiling_of(body, CEILING_FIELDS) or 0
         data, metadata = compact(body).encode(), None if tag is None else compact(tag)
-        return Call(row, str(custom_id), method, url, data, digest, ceiling, metadata), body
+        return Call(row, str(custom_id), method, url, data, digest, ceiling, metadata)
 
     def _shaped(self, body: Body, method: str, url: str) -> Body:
         """Add what the options give. The model and the ceiling are for rows that set none."""
@@ -137,6 +124,35 @@ class Recipe:
         if not isinstance(body, dict) and (body is not None or method == "POST"):
             raise ValueError("the body is missing or is not a JSON object")
         check_url(url, self.base_url)
+
+
+class Template:
+    """A table's calls differ only in their prompt, so the rest is built and checked once."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.path = path = recipe.path or chat_path(recipe.preset, recipe.model)
+        has_model = recipe.model or "model" in dict(recipe.settings)
+        if not (has_model or recipe.rules.endpoint("POST", URL(path).path).model):
+            raise Refusal("A table needs --model.")
+        self.asking, mark = shape_of(path).asking, secrets.token_hex(16)
+        try:
+            model = recipe.call(1, Draft(None, "POST", path, self.asking(mark)))
+        except ValueError as error:
+            raise Refusal(str(error)) from error
+        body = (model.body or b"").decode()
+        if mark not in body:
+            raise Refusal("--set replaces the field that holds the prompt.")
+        self._body = body.split(compact(mark))
+        self._question = _question(json.loads(body)).split(compact(mark))
+        self._max_tokens = model.max_tokens
+
+    def call(self, row: int, custom_id: str | None, prompt: str) -> Call:
+        if custom_id == "":
+            raise ValueError("the id is missing")
+        text = compact(prompt)
+        body, digest = text.join(self._body), _digest("POST", self.path, text.join(self._question))
+        name = custom_id or f"row-{row}"
+        return Call(row, name, "POST", self.path, body.encode(), digest, self._max_tokens, None)
 
 
 @lru_cache(maxsize=64)

@@ -97,7 +97,7 @@ class Results:
             self._size += len(line)
 
     def save(self, results: Sequence[Result]) -> int:
-        """Append the lines of one call's rows, and return their size."""
+        """Append the rows' lines, and return their size."""
         new = list(map(self._line, results))
         data = b"".join(new)
         try:

@@ -3,19 +3,19 @@
 import asyncio
 import json
 import sqlite3
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import aiohttp
+import anyio
 
 from ..._aiohttp import Session
 from ..._aiohttp.pending import PendingResponse
-from ..._aiohttp.session import post_group
+from ..._aiohttp.session import request_with
 from ..._http import CallOptions
 from ..._jobs import Job
 from ..._jobs.job import field
-from ...bulk import bulk
 from ...errors import JobFailed, NeverFits, QuotaExhausted, RetriesExhausted, SluiceError
 from ...providers._base import may_have_run
 from ...providers._headers import request_id
@@ -23,7 +23,7 @@ from .embedding import Embedding, Texts
 from .flights import Flight, Flights, failed_after_work
 from .groups import Group
 from .jobs import active_job, job_slots
-from .lines import REFUSED, SAVED, UNKNOWN
+from .lines import REFUSED, SAVED, TODO, UNKNOWN
 from .outcomes import judge_reply
 from .recipe import Call
 from .replies import Reply
@@ -57,33 +57,36 @@ class RowSender:
     async def send_all(self, groups: Iterator[Group]) -> None:
         with self._flights.interruptible():
             if self._has_slots and not (self._manner.poll or self._manner.no_poll):
-                await self._send_each(islice(groups, 1))  # Its reply shows if the rows are jobs.
-            await self._send_each(groups)
+                await self._work(islice(groups, 1))  # Its reply shows if the rows are jobs.
+            async with anyio.create_task_group() as workers:
+                for _ in range(min(self._manner.concurrency, self._results.counts[TODO])):
+                    workers.start_soon(self._work, groups)
 
-    async def _send_each(self, groups: Iterable[Group]) -> None:
-        async with bulk(
-            self._send, self._paced(groups), concurrency=self._manner.concurrency
-        ) as outcomes:
-            async for outcome in outcomes:
-                if isinstance(outcome.error, OSError | sqlite3.Error):
-                    self._stop(f"cannot write {self._results.files.record}: {outcome.error}")
-                elif outcome.error:
-                    self._stop(f"{outcome.item.calls[0].custom_id}: {outcome.error!r}")
-                if outcome.item.grouping:
-                    self._grouped -= len(outcome.item.calls)
-                    self._group_ended.set()
+    async def _work(self, groups: Iterator[Group]) -> None:
+        """Send one group after another. This is cheaper than a task for each."""
+        with anyio.CancelScope() as scope:
+            while await self._has_room() and (group := next(groups, None)):
+                rows = len(group.calls) if group.grouping else 0
+                self._grouped += rows
+                try:
+                    await self._send(group, scope)
+                except (OSError, sqlite3.Error) as error:
+                    self._flights.stop_for(error)
+                except Exception as error:
+                    self._stop(f"{group.calls[0].custom_id}: {error!r}")
+                finally:
+                    if rows:
+                        self._grouped -= rows
+                        self._group_ended.set()
 
-    async def _paced(self, groups: Iterable[Group]) -> AsyncIterator[Group]:
-        for group in groups:
-            while group.grouping and self._grouped >= MOST_GROUPED:
-                self._group_ended.clear()
-                await self._group_ended.wait()
-            if self._flights.stopped:
-                return
-            self._grouped += len(group.calls) if group.grouping else 0
-            yield group
+    async def _has_room(self) -> bool:
+        """Wait until another group may begin. False if the run has stopped."""
+        while self._grouped >= MOST_GROUPED:
+            self._group_ended.clear()
+            await self._group_ended.wait()
+        return not self._flights.stopped
 
-    async def _send(self, group: Group) -> None:
+    async def _send(self, group: Group, scope: anyio.CancelScope) -> None:
         """Send one call, and then others for the rows that it left behind or unanswered."""
         events, pending = self._flights.events, [(group, False)]
         while pending and not self._flights.stopped:
@@ -93,21 +96,22 @@ class RowSender:
                 continue
             events["asked alone"] += is_repeat and not group.grouping
             missing: Sequence[Call] = ()
-            with Flight(self._flights, group) as flight:
+            with Flight(self._flights, group, scope) as flight:
                 if self._manner.poll:
                     await self._run_job(flight, self._manner.poll)
                 else:
                     missing = await self._exchange(flight)
             if left := group.calls[len(flight.group.calls) :]:
                 pending.append((Group(left, group.grouping), is_repeat))
+            await self._flights.written()
             if missing:
                 self._results.mark(missing, sent=False)
                 events["asked again"] += 0 if is_repeat else len(missing)
                 pending += [(part, True) for part in reversed(flight.group.smaller(missing))]
 
     def _request(self, flight: Flight) -> PendingResponse:
-        group, background = flight.group, self._manner.background
-        call = group.calls[0]
+        group, call = flight.group, flight.group.calls[0]
+        options = CallOptions(background=self._manner.background, in_flight=flight.in_flight)
         if isinstance(group.grouping, Embedding):
 
             def keep(count: int) -> None:
@@ -115,15 +119,12 @@ class RowSender:
                     flight.group = Group(group.calls[:count], group.grouping)
 
             texts = Texts(json.loads(group.body or b""), keep)
-            options = CallOptions(background=background, in_flight=flight.in_flight, group=texts)
-            return post_group(self._api, call.url, options)
-        return self._api.request(
-            call.method,
-            call.url,
-            data=group.body,
-            headers=JSON if group.body else None,
-            background=background,
-            in_flight=flight.in_flight,
+            options = replace(options, group=texts)
+            first = texts.document(texts.candidates()[:1])
+            return request_with(self._api, "POST", call.url, options, json=first)
+        headers = JSON if group.body else None
+        return request_with(
+            self._api, call.method, call.url, options, data=group.body, headers=headers
         )
 
     async def _exchange(self, flight: Flight) -> Sequence[Call]:

@@ -5,7 +5,7 @@ import json
 import signal
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from itertools import chain, islice
 from types import SimpleNamespace
@@ -127,15 +127,11 @@ class _Run:
         manner = Manner(given.concurrency, given.background, given.poll, given.no_poll)
         flights = Flights(results, events)
         with results.writing():
-            tasks = [asyncio.create_task(watch(api, results, events, self._last_row))]
-            if export and results.counts[TODO]:
-                tasks.append(asyncio.create_task(export.keep_fresh()))
-            try:
+            display = asyncio.create_task(watch(api, results, events, self._last_row))
+            async with export.kept_fresh() if export and results.counts[TODO] else nullcontext():
                 await RowSender(api, flights, manner).send_all(self._left(results))
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
+            display.cancel()
+            await asyncio.wait([display])
             results.leave_jobs()
         try:
             notes = export.write() if export else []

@@ -123,7 +123,7 @@ class Table:
         for line, row in grid.rows:
             cells = [cell.strip() for cell in row.texts]
             cells += [""] * (len(names) - len(cells))
-            if not any(cells) or _repeats(cells, names):
+            if not any(cells) or (fold(cells[0]) == names[0] and _repeats(cells, names)):
                 continue  # an empty row, or the header, which a long export may repeat
             if row.typed and any(
                 form == UNCALCULATED and (column == id_at or column in at.values())
