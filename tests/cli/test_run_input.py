@@ -68,9 +68,10 @@ def test_italian_excel_gives_the_same_calls_as_a_clean_file(file):
         ("sep=;\nid;text\n1;a\n", ["a"]),
         ("id\ttext\r1\ta\r", ["a"]),
         ("id,text,note\n1,a\nid,text,note\n2,,x\n3,b,\n", ["a", "b"]),
+        ('id,text,n\n1,a,2\nTotal,b,3\nTOTALE,,"1.234,5"\n', ["a", "b"]),
         ("id,text\n1,text\n2," + "x" * 200_000, ["text", "x" * 200_000]),
     ],
-    ids=["lone column", "title like a name", "sep line", "tabs", "ragged", "long cell"],
+    ids=["lone column", "title like a name", "sep line", "tabs", "ragged", "totals", "long cell"],
 )
 def test_layouts(file, content, expected):
     assert prompts(read(file(content), "{text}")) == expected
@@ -88,7 +89,7 @@ def test_cells_are_never_templates(file):
 
 
 def test_bare_bodies_take_what_they_lack_from_the_options(file):
-    path = file('{"input": "a"}\n\n{"custom_id": 7, "model": "x", "max_tokens": 1}\n')
+    path = file('{"input": "a"}\n\n{"custom_id": 7, "model": "x", "max_tokens": "1"}\n')
     assert [call[1:5] for call in read(path, url="/v1/responses")] == [
         ("row-1", "POST", "/v1/responses", b'{"input":"a","model":"m","max_output_tokens":20}'),
         ("7", "POST", "/v1/responses", b'{"model":"x","max_tokens":1}'),

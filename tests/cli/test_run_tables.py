@@ -263,3 +263,9 @@ def test_more_rows_than_a_sheet_holds_are_refused_before_any_is_sent(desk, monke
 )
 def test_each_vendors_answer_is_found(body, answer):
     assert for_table(body) == (answer, {})
+
+
+def test_a_row_of_totals_stays_in_the_table_and_is_not_sent(desk):
+    desk.write("in.csv", "id,n,text\n1,2,a\nTotal,2,\n")
+    assert "Line 3 is a row of totals" in desk.run("--prompt", "{n} {text}", output="out.csv")
+    assert (desk.asked(), desk.table()[2]) == (["2 a"], ["Total", "2", "", "", ""])

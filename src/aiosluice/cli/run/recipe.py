@@ -104,6 +104,9 @@ class Recipe:
                 body = with_field(_without_ceiling(body), rules.ceiling_field(endpoint), value)
             else:
                 body = shape.with_setting(body, name, value)
+        for name in CEILINGS:
+            if isinstance(text := body.get(name), str) and text.isdecimal():
+                body = body | {name: int(text)}
         if self.model and not endpoint.model and "model" not in body:
             body = body | {"model": self.model}
         if self.max_tokens and all(

@@ -6,6 +6,7 @@ import signal
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from types import SimpleNamespace
@@ -74,7 +75,10 @@ class _Run:
 
     def _read(self, keep_cells: bool = False, upgrade: Upgrade | None = None) -> None:
         given, table = self._given, self._recipe.table
-        calls = Calls(self._recipe, self._api.quote, keep_cells, upgrade.see if upgrade else None)
+        recipe = self._recipe
+        if upgrade and table:  # Version 1 sent rows of totals.
+            recipe = replace(recipe, table=replace(table, skip_totals=False))
+        calls = Calls(recipe, self._api.quote, keep_cells, upgrade.see if upgrade else None)
         self._calls = self._stack.enter_context(closing(calls))
         calls.read(given.source, given.encoding)
         self._last_row = calls.count if given.limit is None else min(given.limit, calls.count)

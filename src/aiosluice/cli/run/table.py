@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .messages import Fault, Refusal
+from .messages import Fault, Refusal, say
 
 HEADER_LINES = 50  # how far down a header is looked for
 ONE_COLUMN = "\x1f"  # stands for no separator: in a lone column, commas are text
 FIELD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
+TOTAL = re.compile(r"(grand |sub ?)?total[eis]?( complessivo| generale)?:?")
+FIGURE = re.compile(r"[\d\s.,'%€$£()+-]+")
 UNCALCULATED = "formula"  # in place of a number format, for a formula that has no saved value
 
 
@@ -44,6 +46,7 @@ class Table:
     header_line: int | None = None
     skip_empty: bool = False
     sheet: str | None = None
+    skip_totals: bool = True
 
     def __post_init__(self) -> None:
         if not self._fields:
@@ -125,12 +128,16 @@ class Table:
             cells += [""] * (len(names) - len(cells))
             if not any(cells) or (fold(cells[0]) == names[0] and _repeats(cells, names)):
                 continue  # an empty row, or the header, which a long export may repeat
+            used = [cells[column] for column in at.values()]
             if row.typed and any(
                 form == UNCALCULATED and (column == id_at or column in at.values())
                 for column, (_, form) in row.typed.items()
             ):
                 fault(line, "a formula has no saved value; open the workbook and save it again")
-            elif any(cells[column] for column in at.values()):
+            elif "" in used and self.skip_totals and _is_totals(cells):
+                say(f"Line {line} is a row of totals, and is not sent.")
+                yield line, None, None, row
+            elif any(used):
                 filled = parts.copy()
                 filled[1::2] = [cells[at[part]] if part in at else part[0] for part in parts[1::2]]
                 yield line, None if id_at is None else cells[id_at], "".join(filled), row
@@ -142,6 +149,11 @@ class Table:
 
 def _has_several(header: Header) -> bool:
     return sum(bool(fold(name)) for name in header.names) > 1
+
+
+def _is_totals(cells: Sequence[str]) -> bool:
+    label, *figures = filter(None, cells)
+    return bool(figures and TOTAL.fullmatch(fold(label)) and all(map(FIGURE.fullmatch, figures)))
 
 
 def _repeats(cells: Sequence[str], names: Sequence[str]) -> bool:
