@@ -92,6 +92,16 @@ class Userbot(Simulator):
     def _typical_answer(self, prompt: str) -> int:
         return math.ceil(100 * random.Random(f"{self._seed} {prompt!a}").lognormvariate(0, 0.7))
 
+    def _packed_answer(self, body: dict[str, Any]) -> str | None:
+        """A call of `aiosluice run --pack` is answered with an object that has the same ids."""
+        with suppress(ValueError, TypeError, LookupError, AttributeError):
+            if (text := body["messages"][-1]["content"]).startswith('{"r1"') and not body.get(
+                "stream"
+            ):
+                prompts = json.loads(text).items()
+                return json.dumps({id: "bla " * self._answer(prompt) for id, prompt in prompts})
+        return None
+
     async def _respond(self, request: web.Request, call: Call, body: Any) -> web.StreamResponse:
         if call.method != "POST" or call.path not in (CHAT, EMBEDDINGS):
             return reply(404, {"message": f"Only POST {CHAT} and {EMBEDDINGS} exist"})
@@ -111,7 +121,8 @@ class Userbot(Simulator):
         entry = ledger.book(call.at, tokens=reserved)
         call.tokens = reserved
 
-        wanted = self._answer(texts[0]) if ceiling else 0
+        packed = self._packed_answer(body) if call.path == CHAT else None
+        wanted = math.ceil(len(packed) / 4) if packed else self._answer(texts[0]) if ceiling else 0
         length = min(wanted, ceiling)
         seconds = self._generation(length)
         usage = {"prompt_tokens": prompt, "total_tokens": prompt + length * n}
@@ -131,7 +142,10 @@ class Userbot(Simulator):
             ledger.correct(entry, call.tokens)
 
         def choices(field: str, tokens: int, finish: str | None) -> list[dict[str, Any]]:
-            message = {"role": "assistant", "content": "bla " * tokens}
+            message = {
+                "role": "assistant",
+                "content": packed[: 4 * tokens] if packed else "bla " * tokens,
+            }
             return [{"index": i, field: message, "finish_reason": finish} for i in range(n)]
 
         if not body.get("stream"):
