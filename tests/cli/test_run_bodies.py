@@ -92,7 +92,8 @@ def test_anthropics_batch_rows_are_unwrapped(desk):
 def test_metadata_is_kept_and_sent_only_where_it_is_taken(desk, options, tag, is_sent):
     for metadata in (tag, "edited"):
         desk.jsonl(CHAT | {"metadata": metadata})
-        desk.run(*options.split(), source="in.jsonl")
+        said = desk.run(*options.split(), source="in.jsonl")
+        assert ("It is not sent" in said) != (is_sent and metadata is tag)
         assert [line["metadata"] for line in desk.lines()] == [metadata]
         assert desk.bodies == [CHAT | {"metadata": tag} if is_sent else CHAT]
 

@@ -200,3 +200,11 @@ def test_embedding_groups_keep_to_the_token_limit(desk, serve):
     desk.run(*EMBED, "--provider", "userbot", "--tokens", "5000", "--per", "0.3")
     assert (len(desk.lines()), server.statuses[429]) == (600, 0)
     assert server.statuses[200] < 100
+
+
+def test_the_simulator_answers_a_pack(desk, serve):
+    server = serve(Userbot(per=1, answer=lambda prompt: 1))
+    desk.url = server.url
+    desk.texts(*TEXTS)
+    desk.run("--provider", "userbot", "--pack", "10", "--max-tokens", "1")
+    assert (server.statuses, desk.answers()) == ({200: 1}, dict.fromkeys(ANSWERS, "bla "))

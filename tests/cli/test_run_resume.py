@@ -1,9 +1,13 @@
 """`aiosluice run` after the input or the options have changed."""
 
+import hashlib
 import json
 import os
 import random
+import re
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -174,6 +178,28 @@ def test_over_many_random_edits_no_answer_is_paid_for_twice(desk):
         desk.run("--ask-again")
         assert desk.answers() == numbered(*map(str.upper, texts))
     assert "".join(desk.asked()) == "".join(text * times for text, times in most.items())
+
+
+def test_the_stored_format_of_version_2(desk):
+    """If this fails, the format has changed, and users would pay for their rows again."""
+    asked = (
+        'POST /v1/chat/completions\n{"messages":[{"content":"\\u00e8","role":"user"}],"model":"m"}'
+    )
+    digest = hashlib.sha256(asked.encode()).hexdigest()[:32]
+    desk.texts("è")
+    desk.run("--max-tokens", "20")
+    assert re.fullmatch(f"aiosluice-v2-{digest}-20-[0-9a-f]{{8}}-1", desk.lines()[0]["id"])
+    with closing(sqlite3.connect(desk.folder / "out.jsonl.journal")) as db:
+        query = "SELECT t.name || '.' || c.name FROM sqlite_master t, pragma_table_info(t.name) c"
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+        assert {name for (name,) in db.execute(query)} == {
+            *("run.name", "run.last", "run.earlier_from", "tables.sha256"),
+            *("sent.row", "sent.id", "sent.custom_id", "sent.line"),
+            *("version_1.row", "version_1.run", "version_1.digest", "version_1.max_tokens"),
+        }
+    desk.jsonl({"max_tokens": 20, "model": "m", "messages": [{"role": "user", "content": "è"}]})
+    desk.run("--path", "/v1/chat/completions", source="in.jsonl")
+    assert desk.asked() == ["è"]
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from .answers import as_text, for_table, was_cut
 from .files import created, size_of
 from .inputs import Calls
 from .lines import TODO
-from .messages import Refusal, say
+from .messages import Refusal, require, say
 from .results import NO_LINE, Results
 from .table import Cells, fold
 from .writers import LONGEST_CELL, MOST_COLUMNS, MOST_ROWS, is_exact, write_csv, write_xlsx
@@ -41,9 +41,10 @@ def is_workbook(table: Path) -> bool:
 
 
 def check_fits(table: Path, calls: Calls) -> None:
-    if is_workbook(table) and (
-        calls.height >= MOST_ROWS or calls.width + 2 + MOST_FIELDS > MOST_COLUMNS
-    ):
+    if not is_workbook(table):
+        return
+    require("xlsxwriter")
+    if calls.height >= MOST_ROWS or calls.width + 2 + MOST_FIELDS > MOST_COLUMNS:
         raise Refusal(
             f"The input has {calls.height:,} rows and {calls.width:,} columns, and a sheet holds "
             f"{MOST_ROWS - 1:,} and {MOST_COLUMNS - 2 - MOST_FIELDS:,}. Give an --output in .csv."

@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import NeverFits
 from .csv_input import read_csv
 from .json_input import read_values
-from .messages import Refusal
+from .messages import Refusal, require, say
 from .recipe import Call, Draft, Recipe, Template
 from .table import Cells, Header, Table
 from .text import read_pieces, whole_lines
@@ -21,6 +21,7 @@ WORKBOOKS = (".xlsx", ".xlsm")
 OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 SMALL_BODY = 2000  # bytes
 SELECT = f"SELECT {', '.join(Call._fields)} FROM calls"
+WITHHELD = "SELECT 1 FROM calls WHERE metadata IS NOT NULL AND instr(body, ?) != 1"
 
 
 class Calls:
@@ -45,7 +46,7 @@ class Calls:
         )
         self._faults: list[str] = []
         self._longest_quoted = 0
-        # A table is written from another thread, which only reads.
+        # A table is written from another thread, which only reads, with queries of its own.
         self.db = sqlite3.connect("", check_same_thread=False)
         self.db.executescript("""
             PRAGMA cache_size = -16000; PRAGMA journal_mode = OFF;
@@ -88,9 +89,9 @@ class Calls:
             for row, cells in self.db.execute("SELECT row, cells FROM cells ORDER BY rowid"):
                 yield row, Cells(*pickle.loads(cells))
         else:
-            for call in self:
-                texts = [call.custom_id, (call.body or b"").decode(), call.metadata or ""]
-                yield call.row, Cells(texts[: self.width])
+            query = "SELECT row, custom_id, body, metadata FROM calls ORDER BY row"
+            for row, custom_id, body, tag in self.db.execute(query):
+                yield row, Cells([custom_id, (body or b"").decode(), tag or ""][: self.width])
 
     def close(self) -> None:
         self.db.close()
@@ -106,11 +107,17 @@ class Calls:
         self.height = self.count
         if self.db.execute("SELECT 1 FROM calls WHERE metadata IS NOT NULL").fetchone():
             self.header.names.append("metadata")
+            if self.db.execute(WITHHELD, (b'{"metadata":',)).fetchone():
+                say(
+                    "metadata goes to the output. It is not sent where the endpoint is not known "
+                    'to take it, unless it is inside a batch row\'s "body".'
+                )
 
     def _read_table(self, source: Path, encoding: str, table: Table) -> None:
         template = Template(self._recipe)
         with ExitStack() as stack:
             if source.suffix.lower() in WORKBOOKS:
+                require("openpyxl")
                 from .xlsx_input import read_sheet  # openpyxl is slow to import
 
                 grid = stack.enter_context(read_sheet(source, table))

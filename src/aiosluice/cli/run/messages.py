@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 
 import click
 
@@ -19,6 +20,11 @@ class Refusal(click.ClickException):
     def __init__(self, *lines: str) -> None:
         self.lines = lines
         super().__init__("\n".join(map(printable, lines)) + "\nNothing was sent.")
+
+
+def require(module: str) -> None:
+    if not find_spec(module):
+        raise Refusal(f"Workbooks need {module}. Install the cli extra of aiosluice again.")
 
 
 def printable(text: str, width: int = 500) -> str:

@@ -15,9 +15,9 @@ from openpyxl.cell.read_only import EMPTY_CELL
 from .cell_formats import shown
 from .messages import Refusal
 from .table import UNCALCULATED, Cells, Grid, Header, Table, fold
+from .writers import MOST_ROWS
 
 LARGEST_UNPACKED = 250_000_000  # bytes
-MOST_ROWS = 1_048_576
 # How a workbook spells a control character or an underscore. openpyxl leaves these in the text.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_")
 
@@ -77,6 +77,7 @@ class _Workbook:
                 f"{LARGEST_UNPACKED / 1e6:,.0f} MB. Save the sheet as CSV."
             )
         self._values = self._load(data_only=True)
+        self._written: Any = None
         self.all_titles: list[str] = [sheet.title for sheet in self._values.worksheets]
 
     def _load(self, *, data_only: bool) -> Any:
@@ -128,7 +129,8 @@ class _Workbook:
 
     def _formulas(self, title: str) -> Iterator[tuple[int, Any]]:
         """openpyxl gives values or formulas, so this is a second reading, begun only if needed."""
-        yield from enumerate(self._load(data_only=False)[title].iter_rows(values_only=True), 1)
+        self._written = self._written or self._load(data_only=False)
+        yield from enumerate(self._written[title].iter_rows(values_only=True), 1)
 
 
 def _unescaped(text: str) -> str:

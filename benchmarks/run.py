@@ -1,0 +1,144 @@
+"""`aiosluice run` on tables: packing, small edits, large inputs and a refusal. Unix only."""
+
+import asyncio
+import csv
+import json
+import random
+import sys
+import tempfile
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import xlsxwriter
+from aiohttp import web
+
+from aiosluice.testing import Userbot
+
+from .bulk_run import ANSWER, OUT_OF_REACH, measure
+from .common import child, scaled, table
+
+WORDS = ["caffè", "moka", "cavo", "corto", "ottimo", "rotto", "consegna", "prezzo", "non", "è"]
+INSTRUCTION = ("Label the review as positive or negative. " * 29)[:1200]  # 300 simulated tokens
+MINUTE = 4  # seconds; the simulator's windows are this long, and its answers as much faster
+
+
+def reviews(count, seed=1):
+    chance = random.Random(seed)
+    yield ["id", "product", "stars", "text"]
+    for row in range(count):
+        text = " ".join(chance.choices(WORDS, k=chance.randint(8, 16)))
+        yield [f"{row:07}", chance.choice(WORDS), chance.randint(1, 5), f"{text} ({row})."]
+
+
+def write(path, rows):
+    if path.suffix == ".csv":
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows(rows)
+        return
+    with xlsxwriter.Workbook(path, {"constant_memory": True}) as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate(rows):
+            sheet.write_row(number, 0, row)
+
+
+def command(source, output, url, *options):
+    start = [sys.executable, "-m", "aiosluice", "run", str(source), "-o", str(output)]
+    asking = ["--model", "m", "--prompt", "{text}", "--max-tokens", "20"]
+    return [*start, "--provider", "userbot", "--base-url", url, *asking, *options]
+
+
+async def labelled(folder, rows, pack):
+    """Rows a minute, leaving out the first window's burst, and the 429s."""
+    write(folder / "pack.csv", reviews(rows))
+    async with Userbot(per=MINUTE, answer=lambda prompt: 2) as server:
+        options = "--system", INSTRUCTION, "--per", str(MINUTE), "--pack", str(pack)
+        arguments = command(folder / "pack.csv", folder / f"{pack}.csv", server.url, *options)
+        await asyncio.to_thread(measure, arguments)
+    times = [call.at - server.log[0].at for call in server.log if call.status == 200]
+    windows = max(1, int(times[-1] // MINUTE) - 1)
+    calls = sum(MINUTE <= at < MINUTE * (windows + 1) for at in times) or len(times)
+    return calls * pack / windows, server.statuses[429]
+
+
+def serve(pipe):
+    """Answers at once. Each message on the pipe gets the number of calls since the last."""
+    body, calls = json.dumps(ANSWER).encode(), [0]
+
+    async def answer(request):
+        await request.read()
+        calls[0] += 1
+        return web.Response(body=body, content_type="application/json")
+
+    def report():
+        while pipe.recv():
+            pipe.send(calls[0])
+            calls[0] = 0
+
+    async def forever():
+        server = web.Server(answer, access_log=None)
+        listener = await asyncio.get_running_loop().create_server(
+            server, "127.0.0.1", 0, backlog=4096
+        )
+        pipe.send(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}")
+        threading.Thread(target=report, daemon=True).start()
+        await asyncio.Event().wait()
+
+    asyncio.run(forever())
+
+
+@contextmanager
+def timer():
+    """Give a function that runs the command, and gives a row of the table."""
+    with child(serve) as pipe:
+        url = pipe.recv()
+
+        def timed(name, rows, source, output):
+            seconds, cpu, megabytes = measure(command(source, output, url, *OUT_OF_REACH))
+            pipe.send(True)
+            figures = rows, pipe.recv(), seconds, cpu, rows / cpu, megabytes
+            return [name, *(f"{figure:,.0f}" for figure in figures)]
+
+        yield timed
+
+
+def sizes(folder, options):
+    with timer() as timed:
+        for kind, count in ("csv", 100_000), ("xlsx", 100_000), ("csv", 1_000_000):
+            rows = scaled(count, options)
+            source, output = folder / f"in-{count}.{kind}", folder / f"out-{count}.{kind}"
+            write(source, reviews(rows))
+            yield timed(f"{kind} to {kind}", rows, source, output)
+            edited = (
+                [*r[:3], f"{r[3]}!"] if n % 100 == 1 else r for n, r in enumerate(reviews(rows))
+            )
+            write(source, edited)
+            yield timed("again, with 1% edited", rows, source, output)
+
+
+def refusal(folder, megabytes):
+    path = folder / "large.xlsx"
+    with ZipFile(path, "w", ZIP_DEFLATED) as archive, archive.open("xl/workbook.xml", "w") as part:
+        part.writelines(b" " * 1_000_000 for _ in range(megabytes))
+    _, cpu, peak = measure(command(path, folder / "no.csv", "http://127.0.0.1", "--dry-run"), 2)
+    return (
+        f"A workbook that unpacks to {megabytes:,} MB is refused in {cpu:.1f} CPU seconds "
+        f"and {peak:.0f} MB."
+    )
+
+
+def run(options):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        rates = {
+            pack: asyncio.run(labelled(folder, scaled(rows, options), pack))
+            for pack, rows in ((1, 1000), (10, 5000))
+        }
+        yield table(
+            ["`--pack`", "Rows a minute", "Gain", "429s"],
+            [[p, f"{r:,.0f}", f"{r / rates[1][0]:.1f}x", n] for p, (r, n) in rates.items()],
+        )
+        header = ["Run", "Rows", "Calls", "Seconds", "CPU seconds", "Rows a CPU second", "Peak MB"]
+        yield table(header, list(sizes(folder, options)))
+        yield refusal(folder, max(260, scaled(1000, options)))
