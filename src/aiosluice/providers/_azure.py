@@ -70,6 +70,7 @@ def azure_openai(
         window=per,
         max_inputs=max_inputs,
         max_input_tokens=max_input_tokens,
+        refusals_count=True,
         resend=True,
         judge=judge_openai,
         errors_in_200=ErrorsIn200(),

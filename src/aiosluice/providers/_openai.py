@@ -78,6 +78,7 @@ def openai(
         window=per,
         max_inputs=2048,
         max_input_tokens=300_000,
+        refusals_count=True,
         resend=True,
         judge=judge_openai,
         errors_in_200=ErrorsIn200(),
