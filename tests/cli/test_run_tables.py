@@ -200,6 +200,7 @@ def test_neither_the_input_nor_a_strangers_file_is_overwritten(desk):
     desk.texts("a")
     (desk.folder / "link.csv").hardlink_to(desk.folder / "in.csv")
     desk.write("theirs.csv", "theirs")
+    assert "cannot be written" in desk.run(output="out.ods", status=2)
     assert "is the input" in desk.run(output="in.csv", status=2)
     assert "is the input" in desk.run(output="link.csv", status=2)
     assert "does not show it to be ours" in desk.run(output="theirs.csv", status=2)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 from yarl import URL
 
 from ..._http.room import USUAL_TEXTS
@@ -39,6 +40,9 @@ class Embedding:
             return [None] * rows
         items = sorted(reply.document["data"], key=lambda item: item.get("index", 0))
         return [reply.document | {"data": [item | {"index": 0}]} for item in items]
+
+    def dump(self, part: Any) -> str:
+        return msgspec.json.encode(part).decode()  # many times faster than json on floats
 
     def may_pass_if_smaller(self, refusal: Reply) -> bool:
         return fault_of(_whole(refusal).failure(self._name)) == "texts"

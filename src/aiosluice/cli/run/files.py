@@ -10,6 +10,8 @@ from typing import BinaryIO
 from .messages import Refusal
 
 TABLES = (".csv", ".tsv", ".xlsx")
+WORKBOOKS = (".xlsx", ".xlsm")
+OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 ELSEWHERE = "Choose another --output."
 
 
@@ -29,6 +31,9 @@ class Files:
         return self.output.with_name(self.output.name + suffix)
 
     def check(self, source: Path) -> None:
+        suffix = self.output.suffix.lower()
+        if suffix in WORKBOOKS + OTHER_WORKBOOKS and not (self.table or self.journal.exists()):
+            raise Refusal(f"{suffix} files cannot be written. Give an --output in .xlsx or .csv.")
         for path in filter(None, vars(self).values()):
             if path.exists() and source.exists() and path.samefile(source):
                 raise Refusal(f"{path} is the input, which is never overwritten.", ELSEWHERE)

@@ -26,6 +26,9 @@ class Grouping(Protocol):
     def split(self, reply: Reply, rows: int) -> Sequence[Any]:
         """Each row's own reply, or None for a row that got no answer."""
 
+    def dump(self, part: Any) -> str:
+        """A row's own reply as JSON."""
+
     def may_pass_if_smaller(self, refusal: Reply) -> bool:
         """Whether one row, or the size of the group, may be why it was refused."""
 
@@ -53,7 +56,7 @@ class Group:
                 continue
             if answered:  # Only the first row has the usage, so that sums stay right.
                 part = {name: value for name, value in part.items() if name not in USAGE_FIELDS}
-            answered.append((call, reply.share(part, rows)))
+            answered.append((call, reply.share(part, self.grouping.dump(part), rows)))
         return answered, missing
 
     def smaller(self, calls: Sequence[Call]) -> list["Group"]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...errors import NeverFits
 from .csv_input import read_csv
+from .files import OTHER_WORKBOOKS, WORKBOOKS
 from .json_input import read_values
 from .messages import Refusal, require, say
 from .recipe import Call, Draft, Recipe, Template
@@ -17,8 +18,6 @@ from .table import Cells, Header, Table
 from .text import read_pieces, whole_lines
 
 MOST_FAULTS = 20
-WORKBOOKS = (".xlsx", ".xlsm")
-OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 SMALL_BODY = 2000  # bytes
 SELECT = f"SELECT {', '.join(Call._fields)} FROM calls"
 WITHHELD = "SELECT 1 FROM calls WHERE metadata IS NOT NULL AND instr(body, ?) != 1"

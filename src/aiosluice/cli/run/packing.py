@@ -73,6 +73,9 @@ class Packing:
             for name in map(_id, range(rows))
         ]
 
+    def dump(self, part: Any) -> str:
+        return json.dumps(part)
+
     def may_pass_if_smaller(self, refusal: Reply) -> bool:
         return refusal.status in (400, 413, 422, 451)
 

@@ -4,6 +4,7 @@ import json
 import re
 from base64 import b64encode
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, Self
 
 from .redaction import JSON_STRING, Redactor
@@ -24,20 +25,23 @@ class Reply:
         self.rows = 1  # that shared the call
         self.is_text = "\ufffd" not in text or _utf8(text) == data
         self.text = text.removeprefix(BOM)
-        self.document: Any = NOT_JSON
+
+    @cached_property
+    def document(self) -> Any:
         with suppress(ValueError, RecursionError):
-            self.document = json.loads(self.text)
+            return json.loads(self.text)
+        return NOT_JSON
 
     @classmethod
-    def of(cls, document: Any, status: int = 200, request_id: object = None) -> Self:
+    def of(cls, document: Any, status: int = 200) -> Self:
         """A reply for a document whose bytes we do not have."""
         text = json.dumps(document)
-        return cls(status, request_id, text.encode(), text)
+        return cls(status, None, text.encode(), text)
 
-    def share(self, document: Any, rows: int) -> Self:
-        """One row's part of a reply to several."""
-        part = self.of(document, self.status, self.request_id)
-        part.rows = rows
+    def share(self, document: Any, text: str, rows: int) -> "Reply":
+        """One row's part of a reply to several, parsed and as JSON."""
+        part = Reply(self.status, self.request_id, text.encode(), text)
+        part.document, part.rows = document, rows
         return part
 
     def to_json(self, redactor: Redactor) -> str:

@@ -55,12 +55,20 @@ class RowSender:
         self._group_ended = asyncio.Event()
 
     async def send_all(self, groups: Iterator[Group]) -> None:
+        groups = self._guarded(groups)
         with self._flights.interruptible():
             if self._has_slots and not (self._manner.poll or self._manner.no_poll):
                 await self._work(islice(groups, 1))  # Its reply shows if the rows are jobs.
             async with anyio.create_task_group() as workers:
                 for _ in range(min(self._manner.concurrency, self._results.counts[TODO])):
                     workers.start_soon(self._work, groups)
+
+    def _guarded(self, groups: Iterator[Group]) -> Iterator[Group]:
+        """A failure to read the next rows must not cancel the calls in flight."""
+        try:
+            yield from groups
+        except Exception as error:
+            self._stop(f"cannot read the next rows: {error!r}")
 
     async def _work(self, groups: Iterator[Group]) -> None:
         """Send one group after another. This is cheaper than a task for each."""
