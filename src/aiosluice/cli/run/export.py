@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,6 +30,7 @@ MOST_FIELDS = 200  # of JSON answers, that become columns
 REFRESH, REFRESH_SHARE = 10, 0.03
 SMALL = 10_000  # rows; the first table of a larger input waits, as if one had just been written
 SECONDS_A_ROW = 0.0001
+BATCH = 200  # rows in one piece of the spool
 ROOM = 500_000_000  # bytes; on a disk with less free, the table waits for the end of the run
 
 Outcome = tuple[str, str, dict[str, Any]]  # a row's answer, its error, and the answer's fields
@@ -128,22 +129,28 @@ class Export:
     def _spool_answers(self, spool: IO[bytes]) -> list[str]:
         """Read each row's line once. The columns are known only when all have been read."""
         fields: dict[str, None] = {}
-        results = self._results
-        with results.files.record.open("rb", buffering=2048) as record:
-            for row in range(1, self._calls.count + 1):
-                self._check_wanted()
-                if (offset := results.offsets[row]) == NO_LINE:
-                    error = "not sent" if results.states[row] == TODO else "not written"
-                    pickle.dump(("", "not finished" if row in results.jobs else error, {}), spool)
-                    continue
-                record.seek(offset)
-                outcome = _outcome(json.loads(record.readline().decode()))
-                if outcome[2] and len(fields) <= MOST_FIELDS:
-                    fields |= dict.fromkeys(outcome[2])
-                pickle.dump(outcome, spool)
+        outcomes = self._outcomes()
+        while batch := list(islice(outcomes, BATCH)):
+            self._check_wanted()
+            for _, _, values in batch:
+                if values and len(fields) <= MOST_FIELDS:
+                    fields |= dict.fromkeys(values)
+            pickle.dump(batch, spool)
         if len(fields) > MOST_FIELDS:
             self._notes.append(f"Only the first {MOST_FIELDS} fields of the answers are columns.")
         return list(fields)[:MOST_FIELDS]
+
+    def _outcomes(self) -> Iterator[Outcome]:
+        results = self._results
+        with results.files.record.open("rb") as record:
+            for row in range(1, self._calls.count + 1):
+                if (offset := results.offsets[row]) != NO_LINE:
+                    record.seek(offset)
+                    yield _outcome(json.loads(record.readline().decode()))
+                elif row in results.jobs:
+                    yield "", "not finished", {}
+                else:
+                    yield "", "not sent" if results.states[row] == TODO else "not written", {}
 
     def _names(self, fields: list[str]) -> list[str]:
         """The input's columns, and then ours, each with a name of its own."""
@@ -160,9 +167,10 @@ class Export:
     def _rows(self, names: list[str], fields: list[str], spool: IO[bytes]) -> Iterator[Cells]:
         yield Cells(names)
         width = self._calls.width
+        outcomes = (outcome for _ in count() for outcome in pickle.load(spool))
         for row, (texts, typed) in self._calls.cells():
             self._check_wanted()
-            answer, error, values = pickle.load(spool) if row else SKIPPED
+            answer, error, values = next(outcomes) if row else SKIPPED
             texts += [*[""] * (width - len(texts)), answer, error]
             for name in fields:
                 value = values.get(name)

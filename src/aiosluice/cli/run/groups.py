@@ -70,6 +70,9 @@ def grouped(
     calls: Iterable[Call], groupings: Sequence[Grouping], quote: Callable[..., object]
 ) -> Iterator[Group]:
     """Put the rows in groups that fit the limits."""
+    if not groupings:
+        yield from (Group([call]) for call in calls)
+        return
     filling: dict[str, tuple[list[Call], Grouping]] = {}
     for call in calls:
         kind, grouping = _kind(call, groupings)
@@ -87,7 +90,7 @@ def grouped(
 
 
 def _kind(call: Call, groupings: Sequence[Grouping]) -> tuple[str, Grouping | None]:
-    if groupings and call.method == "POST" and call.body:
+    if call.method == "POST" and call.body:
         body = json.loads(call.body)
         for number, grouping in enumerate(groupings):
             if (kind := grouping.kind(call.url, body)) is not None:

@@ -29,13 +29,13 @@ _REFUSAL = re.compile(
 
 def judge_reply(method: str, response: ClientResponse, reply: Reply) -> tuple[int, str]:
     """Give a row's state and, where the status does not tell, why the reply is not an answer."""
-    status, document, media_type = reply.status, reply.document, response.content_type
+    status, document = reply.status, reply.document
     is_json = document is not NOT_JSON
     # A 303 says that the call was carried out, and points to its result.
     see_other = any(hop.status == 303 for hop in response.history)
     if status >= 300:
         return UNKNOWN if see_other or may_have_run(status) else REFUSED, ""
-    if not is_json and reply.text and ("html" in media_type or _PAGE.match(reply.text)):
+    if not is_json and reply.text and ("html" in response.content_type or _PAGE.match(reply.text)):
         return REFUSED, "with a web page, such as a login page"
     if response.method != method and not (see_other and (is_json or not reply.is_text)):
         return UNKNOWN, "from the GET that a redirect led to"
@@ -45,7 +45,7 @@ def judge_reply(method: str, response: ClientResponse, reply: Reply) -> tuple[in
     if document is None or not reply.text.strip():
         was_due = status == 200 and method in ("GET", "POST")
         return (UNKNOWN, "with no answer") if was_due else (SAVED, "")
-    if not (is_json and reply.is_text) and _should_be_json(media_type, reply.text):
+    if not (is_json and reply.is_text) and _should_be_json(response.content_type, reply.text):
         return UNKNOWN, "with JSON that is cut off or damaged"
     return SAVED, ""
 
