@@ -12,7 +12,17 @@ from pathlib import Path
 
 from .common import PEERS, installed
 
-SECTIONS = ("quota", "real_limiters", "fitting", "estimate", "cpu", "session", "reuse", "stores")
+SECTIONS = (
+    "quota",
+    "real_limiters",
+    "fitting",
+    "estimate",
+    "cpu",
+    "session",
+    "reuse",
+    "stores",
+    "run",
+)
 OTHERS = ("httpx2", "botocore", "langchain-openai", "batched")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
@@ -47,7 +57,7 @@ def parse(arguments):
     option("--latency", 0.05, "quota, reuse, stores: mean seconds each way, for a window of 60 s")
     option("--seed", 1, "estimate, reuse: chooses the prompts, the answers and the delays")
     option("--rounds", 5, "cpu, session, reuse, stores: rounds to take the best of")
-    option("--scale", 1.0, "cpu, session, reuse, stores: multiplies the number of calls timed")
+    option("--scale", 1.0, "cpu, session, reuse, stores, run: multiplies the number of calls timed")
     parser.add_argument(
         "--processes", type=positive(int), nargs="+", default=[4, 16], help="stores (default: 4 16)"
     )
