@@ -1,6 +1,7 @@
 """`aiosluice run --poll`, against the Samsa simulator."""
 
 import signal
+from collections import Counter
 
 import pytest
 from aiohttp import web
@@ -33,10 +34,15 @@ def test_each_row_holds_a_slot_and_its_final_document_is_the_answer(desk, samsa)
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, 9])
 def test_after_a_stop_the_jobs_are_followed_wherever_their_rows_move(desk, samsa, stop):
-    rows = [{"n": n, "seconds": 2 if n < 5 else 0.1} for n in range(8)]
+    rows = [{"n": n, "seconds": 3 if n < 5 else 0.1} for n in range(8)]
     desk.jsonl(*rows)
     process = desk.start(*POLL, **JSONL)
-    desk.wait_until(lambda: len({call.path for call in list(samsa.log)}) == 6)  # all 5 are polled
+
+    def all_are_followed():  # A first poll may leave just before its job's id is journalled.
+        polls = Counter(call.path for call in list(samsa.log) if call.method == "GET")
+        return len(polls) >= 5 and min(polls.values()) > 1
+
+    desk.wait_until(all_are_followed)
     process.send_signal(stop)
     process.communicate()
     assert "Add --poll" in desk.run(*SAMSA, **JSONL, status=2)
