@@ -399,6 +399,13 @@ class Session:
         return call
 
 
+def request_with(
+    session: Session, method: str, url: str, options: CallOptions, **keywords: Any
+) -> PendingResponse:
+    """`Session.request` for the floors above, with options that users have no keywords for."""
+    return PendingResponse(session._send(method, url, options, keywords))
+
+
 async def _raise_for_status(response: ClientResponse, check: Any) -> None:
     if not callable(check):
         return response.raise_for_status()

@@ -1,11 +1,15 @@
 """What `run` says. Users' and servers' text reaches the terminal only through `printable`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 
 import click
 
 from ..._core.text import escape
+
+Fault = Callable[[int, str], None]  # reports a bad row by its line
 
 
 class Refusal(click.ClickException):
@@ -14,7 +18,13 @@ class Refusal(click.ClickException):
     exit_code = 2
 
     def __init__(self, *lines: str) -> None:
+        self.lines = lines
         super().__init__("\n".join(map(printable, lines)) + "\nNothing was sent.")
+
+
+def require(module: str) -> None:
+    if not find_spec(module):
+        raise Refusal(f"Workbooks need {module}. Install the cli extra of aiosluice again.")
 
 
 def printable(text: str, width: int = 500) -> str:
