@@ -43,6 +43,7 @@ class Quota:
     burst: float = 0  # of a bucket
     probe: bool = False  # the server's limit is unknown, so the first call must go alone
     refundable: bool = False  # settling may lower the amount
+    own: bool = False  # the user added it beside a provider's, so the server says nothing of it
     key: Hashable = field(init=False)  # calls wait behind each other only if this is the same
 
     def __post_init__(self) -> None:
@@ -63,9 +64,13 @@ class Quotas:
         "scope",
         "server",
         "server_tokens",
+        "server_windows",
+        "terms",
         "windows",
         "with_entries",
     )
+
+    terms: Any  # what their limiter tells the scheduler about them
 
     def __init__(
         self,
@@ -84,6 +89,7 @@ class Quotas:
         counts = [quota for quota in declared if not quota.burst]
         self.buckets = tuple(quota for quota in declared if quota.burst)
         self.windows = tuple(quota for quota in counts if quota.per is not None)
+        self.server_windows = tuple(q for q in self.windows if not q.own) if server else ()
         self.with_entries = (*counts, *filter(None, (server, server_tokens, route)))
         self.all = self.with_entries + self.buckets
         for position, quota in enumerate(self.all):

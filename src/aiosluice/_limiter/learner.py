@@ -139,7 +139,7 @@ class Learner:
             block.lesson, block.read_at = meters.lesson, meters.progress.at
             block.progress = meters.progress_when_sent(block.pauses[0].requests)
         block.total = meters.progress.requests
-        for unit in {quota.id.unit for quota in grant.quotas.windows}:
+        for unit in {quota.id.unit for quota in grant.quotas.server_windows}:
             block.charged[unit] += grant.charged_of(unit)
 
         # Calls in flight can be the cause only if they take much longer than a refusal does.

@@ -35,7 +35,7 @@ class Meters:
     @classmethod
     async def read(cls, grant: Grant) -> Meters:
         quotas = grant.quotas
-        wanted = [*quotas.windows, *filter(None, [quotas.server, quotas.server_tokens])]
+        wanted = [*quotas.server_windows, *filter(None, [quotas.server, quotas.server_tokens])]
         return cls(grant, dict(zip(wanted, await grant.counts.read(wanted), strict=True)))
 
     def progress_when_sent(self, requests: float | None = None) -> Progress:
@@ -75,7 +75,7 @@ class Meters:
         self, refused: Mapping[str, float]
     ) -> Iterator[tuple[str, float, float, float, float]]:
         """Each window's unit, period, limit, use without the refused calls, and our share of it."""
-        for quota in self._grant.quotas.windows:
+        for quota in self._grant.quotas.server_windows:
             unit, state, limit = quota.id.unit, self._states[quota], self._limit(quota)
             if quota.per and limit < inf:
                 used = state.used - refused.get(unit, 0)
