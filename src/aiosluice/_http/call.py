@@ -81,7 +81,7 @@ class Call(Generic[R]):
             began = clock() if self.max_wait or limiter.has_hook else 0
             try:
                 grant = await limiter.acquire(
-                    [demand], self._rank, self.max_wait, retry=bool(self._retrier) or self._sent
+                    demand, self._rank, self.max_wait, retry=bool(self._retrier) or self._sent
                 )
             except NeverFits as error:
                 if pricing.narrow(error):
