@@ -9,7 +9,15 @@ from support import about, now, run_virtual, start, virtual
 
 from aiosluice import MemoryStore, NeverFits, Rate, Slots, WaitTooLong
 from aiosluice._core.limits import Scope
-from aiosluice._limiter import LimiterOptions, Server, ServerLimiter, next_rank
+from aiosluice._limiter import (
+    Candidate,
+    Grant,
+    LimiterOptions,
+    Server,
+    ServerLimiter,
+    first_to_fit,
+    next_rank,
+)
 
 
 def limiter(store, name, *limits):
@@ -17,8 +25,15 @@ def limiter(store, name, *limits):
 
 
 async def acquire(*limiters, requests=1, rank=None, max_wait=None, key=None):
-    demands = [each.demand(Scope(key), [requests], None, None) for each in limiters]
-    return await limiters[0].acquire(demands, rank or next_rank(), max_wait)
+    rank = rank or next_rank()
+    candidates = [
+        Candidate(one, one.demand(Scope(key), [requests], None, None), rank) for one in limiters
+    ]
+    outcomes = await first_to_fit(candidates, max_wait, None, retry=False)
+    for outcome in outcomes:
+        if isinstance(outcome, Grant):
+            return outcome
+    raise outcomes[-1]
 
 
 async def winner(*limiters, **options):

@@ -17,9 +17,10 @@ class Scope(NamedTuple):
     model: str | None = None
     account: str | None = None
     bucket: str | None = None  # the server's name for the limit of the call's route, if it has one
+    tenant: str | None = None  # whom the caller is serving; the server never learns it
 
 
-_COUNTED_APART = "key", "model", "account"
+_COUNTED_APART = "key", "model", "account", "tenant"
 
 
 def check_number(name: str, value: object, *, zero: bool = True, endless: bool = False) -> None:
@@ -32,11 +33,16 @@ def check_number(name: str, value: object, *, zero: bool = True, endless: bool =
         raise ValueError(f"{name} must be {kind} {'of 0 or more' if zero else 'above 0'}: {value}")
 
 
+def check_tenant(tenant: object) -> None:
+    if tenant is not None and not isinstance(tenant, str):
+        raise TypeError(f"tenant must be text, not {type(tenant).__name__}")
+
+
 def check_scope(scope: str | tuple[str, ...]) -> tuple[str, ...]:
     """The names in `scope`, always in the same order."""
     given = (scope,) if isinstance(scope, str) else tuple(scope)
     if any(name not in _COUNTED_APART for name in given):
-        raise ValueError(f"scope may hold only 'key', 'model' and 'account': {scope!r}")
+        raise ValueError(f"scope may hold only 'key', 'model', 'account' and 'tenant': {scope!r}")
     return tuple(name for name in _COUNTED_APART if name in given)
 
 
@@ -51,9 +57,9 @@ def _check_limit(limit: Rate | Slots) -> None:
 class Rate:
     """At most `limit` units in any `per` seconds, counted apart for each value of `scope`.
 
-    `scope` holds any of "key", "model" and "account". `default` is the cost of a call that does not
-    give one. An `assumed` limit is a guess that the server's own figure replaces; any other is only
-    ever lowered by it.
+    `scope` holds any of "key", "model", "account" and "tenant". `default` is the cost of a call
+    that does not give one. An `assumed` limit is a guess that the server's own figure replaces; any
+    other is only ever lowered by it.
 
     With `burst`, there is no window: the limit refills evenly, and at most `burst` units go at
     once. `burst=1` spaces calls out.

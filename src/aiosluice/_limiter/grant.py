@@ -12,6 +12,7 @@ from .._core.traffic import Sample
 from ..stores._base import Counts
 from .local import LocalLimit
 from .scheduler import Scheduler
+from .tenants import Charge
 from .waiter import LONGEST_PAUSE
 
 UNKNOWN_RESET = 60.0  # assumed if a server says what remains, and nobody says until when
@@ -27,6 +28,7 @@ class Grant:
 
     __slots__ = (
         "_accepted",
+        "_charge",
         "_late_windows",
         "_local",
         "_replied",
@@ -46,7 +48,9 @@ class Grant:
         local: Sequence[LocalLimit],
         late_windows: bool,
         now: float,
+        charge: Charge | None,
     ) -> None:
+        self._charge = charge
         self.quotas: Quotas = reservation.quotas
         assert self.quotas.server
         self.sent_at = now
@@ -98,6 +102,8 @@ class Grant:
         self._scheduler.counts.settle(self._reservation, used)
         if self.sample and (tokens := self.quotas.server_tokens):
             self.sample.tokens = used[tokens.unit]
+        if self._charge:
+            self._scheduler.correct(self._charge, used)
         if self._scheduler.waiters:
             self._scheduler.wake(self.quotas.declared)
 
@@ -116,6 +122,8 @@ class Grant:
     def cancel(self) -> None:
         """Nothing was sent: give everything back."""
         self.counts.cancel(self._reservation)
+        if self._charge:
+            self._scheduler.correct(self._charge, [0] * len(self.reserved))
         self._end(self.quotas.all)
 
     def give_up_waiters(self, wait: float) -> None:
@@ -175,7 +183,9 @@ class Grant:
         self, feedback: Feedback, route: Quota | None, starts: bool
     ) -> list[tuple[Quota, Update]]:
         mark, wanted = self._reservation.mark, self._reservation.wanted()
-        slots = [quota for quota in wanted if quota.id.kind == "count" and quota.per is None]
+        slots = [
+            quota for quota in wanted if quota.id.kind == "count" and not (quota.per or quota.own)
+        ]
         # Of a submit's slots, the server means those that ordinary requests do not take.
         job_slots = max(slots, key=lambda quota: quota.id.unit != "requests", default=None)
         paused = {"slots": job_slots, "route": route, "all": None}[
@@ -203,7 +213,7 @@ class Grant:
         self, reading: Reading, feedback: Feedback, route: Quota | None
     ) -> tuple[Quota, Remaining] | None:
         """A reading goes to the window that it describes, or else to a server meter."""
-        windows = [quota for quota in self.quotas.windows if quota.id.unit == reading.unit]
+        windows = [quota for quota in self.quotas.server_windows if quota.id.unit == reading.unit]
         windows.sort(key=lambda quota: quota.per or 0)
         same = None if route else next((q for q in windows if _describes(reading, q)), None)
         if reading.unit == "requests":
@@ -219,7 +229,8 @@ class Grant:
         if reset and reading.refills and reading.limit and reading.remaining < reading.limit:
             # There is room for another such call long before the limit is full again.
             reset *= min(1, self.reserved[quota.unit] / (reading.limit - reading.remaining))
-        periods = (q.per for q in self.quotas.declared if q.per and q.id.unit == reading.unit)
+        theirs = (quota for quota in self.quotas.declared if not quota.own)
+        periods = (q.per for q in theirs if q.per and q.id.unit == reading.unit)
         guess = min(reading.window or min(periods, default=UNKNOWN_RESET), LONGEST_PAUSE)
         resets = feedback.pause, reset, guess
         reset = next(seconds for seconds in resets if seconds is not None)

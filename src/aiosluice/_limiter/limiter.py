@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from asyncio import Task, current_task, get_running_loop
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, ParamSpec, Self, TypeVar
 
 from .._core.errors import SluiceError
@@ -14,9 +14,11 @@ from .._core.limits import Limit, Scope, check_number
 from .._core.quota import Reservation
 from .._core.runtime import running_loop
 from ..stores import MemoryStore, SharedStore, StoreLike, open_store
-from .base import BaseLimiter, LimiterOptions
+from .ambient import ambient_options
+from .base import BaseLimiter, LimiterOptions, check_limits
 from .local import Pace
 from .scheduler import Scheduler
+from .tenants import Charge
 from .units import ONE
 from .waiter import Waiter, next_rank
 
@@ -33,7 +35,7 @@ class Permit:
     Entering it with `async with` waits for room. Leaving it gives back its slots.
     """
 
-    __slots__ = ("_limiter", "_max_wait", "_reservation", "_scheduler", "_state")
+    __slots__ = ("_charge", "_limiter", "_max_wait", "_reservation", "_scheduler", "_state")
 
     _scheduler: Scheduler
 
@@ -42,17 +44,18 @@ class Permit:
         self._reservation = reservation
         self._max_wait = max_wait
         self._state = _NEW
+        self._charge: Charge | None = None
 
     async def __aenter__(self) -> Self:
         if self._state != _NEW:
             raise RuntimeError("a permit serves one call: reserve another")
         limiter, reservation, loop = self._limiter, self._reservation, get_running_loop()
         scheduler = self._scheduler = limiter._memory_scheduler or limiter._scheduler(loop)
-        take, now = limiter._take, loop.time()
+        take, now, quotas = limiter._take, loop.time(), reservation.quotas
         if (
             take is None
             or limiter._local
-            or (scheduler.waiters and not scheduler.is_clear(reservation.quotas.keys))
+            or (scheduler.waiters and not scheduler.is_clear(quotas.budget, quotas.keys))
             or take(reservation, now) is not None
         ):
             self._state, future = _WAITING, loop.create_future()
@@ -69,6 +72,9 @@ class Permit:
                     model = reservation.quotas.scope.model
                     limiter._emit("gave_up", model, error=type(error).__name__)
                 raise
+            self._charge = waiter.charge
+        elif quotas.scope.tenant is not None:
+            self._charge = scheduler.note_use(reservation, now)
         self._state = _OPEN
         if limiter._hook is not None:
             model, waited = reservation.quotas.scope.model, loop.time() - now
@@ -102,6 +108,8 @@ class Permit:
         so_far = reservation.counted if reservation.excess is None else reservation.so_far()
         used = limiter._units.given(so_far, requests, tokens, cost)
         scheduler.counts.settle(reservation, used)
+        if self._charge is not None:
+            scheduler.correct(self._charge, used)
         if scheduler.waiters:
             scheduler.wake(reservation.quotas.declared)
         if limiter._hook is not None:
@@ -123,7 +131,9 @@ class Limiter(BaseLimiter):
         margin: Seconds for which a call is still counted after its window, for its way to the
             server. By default 1% of the window, and at most 1 s.
         pace: Spaces calls out, at this many a second or by an aiolimiter bucket.
-        max_queue: With this many calls waiting, a further one raises `WaitTooLong`.
+        max_queue: With this many calls waiting, a further one raises `WaitTooLong`. If another
+            tenant has more calls waiting, its newest raises instead.
+        weights: Waiting tenants share the scarce limit in these proportions. The default is 1.
         on_event: Called with an `Event` at each step of a call.
     """
 
@@ -136,17 +146,29 @@ class Limiter(BaseLimiter):
         margin: float | None = None,
         pace: Pace | None = None,
         max_queue: int | None = None,
+        weights: Mapping[str, float] | None = None,
         on_event: Hook | None = None,
     ) -> None:
-        if not limits:
-            raise ValueError("limits: give at least one Rate or Slots")
+        self._must_close = _must_close(limits)
         opened = MemoryStore() if store is None else open_store(store)
         if isinstance(opened, SharedStore) and not name:
             raise ValueError("a shared store requires name=, which says whose budget this is")
-        options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
+        options = LimiterOptions(headroom, margin, pace, max_queue, on_event, weights)
         super().__init__(limits, opened, name or "limiter", options)
-        self._must_close = any(limit.per is None or limit.unit != "requests" for limit in limits)
         self._entered: dict[Task[Any] | None, list[Permit]] = {}  # through `async with limiter`
+
+    def set_limits(self, *limits: Limit) -> None:
+        """Replace the limits while calls run. Waiting calls follow the new ones at once.
+
+        A limit with the same unit, period and scope as an old one keeps its count. A new unit, or
+        a first `Slots` beside rates of requests, is refused: the calls under way have none.
+        """
+        if _must_close(limits) and not self._must_close and any(lim.per is None for lim in limits):
+            raise ValueError(
+                f"{self._name} has no Slots, and cannot gain one while it runs: "
+                "give it one from the start"
+            )
+        self._change_limits(limits)
 
     def reserve(
         self,
@@ -157,14 +179,16 @@ class Limiter(BaseLimiter):
         key: str | None = None,
         model: str | None = None,
         account: str | None = None,
+        tenant: str | None = None,
         max_wait: float | None = None,
-        background: bool = False,
+        background: bool | None = None,
     ) -> Permit:
         """A permit for one call, to be entered with `async with`.
 
         Args:
             requests, tokens, cost: What the call may use. `cost` maps other units to amounts.
             key, model, account: Whose call it is, for limits that count these apart.
+            tenant: Whom it is for. Waiting tenants take fair turns, and a limit may cap each.
             max_wait: Raise `WaitTooLong` rather than wait more than this many seconds.
             background: Yield to other calls, and leave them the limiter's headroom.
         """
@@ -172,21 +196,27 @@ class Limiter(BaseLimiter):
         amounts = units.given(units.defaults, requests, tokens, cost)
         if not units.all_have_defaults:
             units.require_all(amounts)
+        if ambient := ambient_options():
+            tenant = ambient.get("tenant") if tenant is None else tenant
+            account = ambient.get("account") if account is None else account
+            max_wait = ambient.get("max_wait") if max_wait is None else max_wait
+            background = ambient.get("background") if background is None else background
         if max_wait is not None:
             check_number("max_wait", max_wait, endless=True)
         # A plain tuple is quicker to make than a `Scope`, and equal to it.
-        quotas = cache.recent.get((key, model, account, None)) or cache.get(
-            Scope(key, model, account)
+        quotas = cache.recent.get((key, model, account, None, tenant)) or cache.get(
+            Scope(key, model, account, None, tenant)
         )
         headroom = self._headroom if background else None
         return Permit(self, Reservation(quotas, amounts, headroom), max_wait)
 
     def __aenter__(self) -> Coroutine[Any, Any, Permit]:
         units, cache = self._units, self._quotas
-        if not units.all_have_defaults:
-            units.require_all(units.defaults)
-        quotas = cache.recent.get(_NO_SCOPE) or cache.get(_NO_SCOPE)
-        permit = Permit(self, Reservation(quotas, units.defaults, None), None)
+        if units.all_have_defaults and not ambient_options():
+            quotas = cache.recent.get(_NO_SCOPE) or cache.get(_NO_SCOPE)
+            permit = Permit(self, Reservation(quotas, units.defaults, None), None)
+        else:
+            permit = self.reserve()
         return self._enter(permit) if self._must_close else permit.__aenter__()
 
     async def _enter(self, permit: Permit) -> Permit:
@@ -228,3 +258,11 @@ class Limiter(BaseLimiter):
                 return await function(*args, **kwargs)
 
         return gated
+
+
+def _must_close(limits: Sequence[Limit]) -> bool:
+    """Whether the end of a call matters to any of these limits, which are checked."""
+    if not limits:
+        raise ValueError("limits: give at least one Rate or Slots")
+    check_limits(limits)
+    return any(limit.per is None or limit.unit != "requests" for limit in limits)

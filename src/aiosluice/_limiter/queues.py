@@ -23,7 +23,8 @@ from math import inf
 from .._core.quota import Denied, Quota
 from .waiter import Block, Lane, Waiter
 
-_BACKGROUND = 1 << 128
+# An order is a sum. Each of these outweighs any sum of those before it.
+_RANK, STEP, LAST, _BACKGROUND = 1 << 48, 1 << 112, 1 << 400, 1 << 401
 _serial = count().__next__
 
 
@@ -55,7 +56,7 @@ class _Queue:
         self.listed_at: int | None = None  # its order among its parent's members
         self.children: dict[Hashable, _Queue] = {}  # by the key of their quota
         self.lanes = 0  # that end here or below; the queue is removed with the last
-        # A heap of the deadline and order of each waiter here or below that has one. Those that
+        # A heap of the deadline and arrival of each waiter here or below that has one. Those that
         # have left linger in it.
         self.deadlines: list[tuple[float, int]] = []
         self.timed = 0  # how many of them have not left
@@ -65,6 +66,13 @@ class _Queue:
             self.heap[:] = sorted(self.members)
         self.members[order] = member
         heappush(self.heap, order)
+
+    def least(self) -> int:
+        """The least order of its members, or 0 if it has none."""
+        heap = self.heap
+        while heap and heap[0] not in self.members:
+            heappop(heap)
+        return heap[0] if heap else 0
 
     def list_at(self, order: int | None) -> None:
         if self.listed_at is not None:
@@ -81,12 +89,13 @@ class Queues:
         self.may_be_ready: Collection[int] = self._root.members  # if empty, `first` gives None
         self._lanes: dict[Hashable, Lane] = {}
         self._by_meter: dict[Hashable, set[_Queue]] = {}
-        self._timed: dict[int, Waiter] = {}  # those with a deadline, by order
+        self._timed: dict[int, Waiter] = {}  # those with a deadline, by arrival
 
-    def add(self, waiter: Waiter) -> None:
-        """Of two waiters with the same rank, the first added goes first."""
+    def add(self, waiter: Waiter, offset: int = 0) -> None:
+        """Waiters go by offset, a multiple of `STEP`, then by rank, then in the order added."""
         background = waiter.reservation.headroom is not None
-        waiter.order = (waiter.rank << 48) + _serial() + (_BACKGROUND if background else 0)
+        arrival = waiter.rank * _RANK + _serial() + (_BACKGROUND if background else 0)
+        waiter.arrival, waiter.order = arrival, arrival + offset if offset else arrival
         keys = waiter.keys()
         lane = self._lanes.get((keys, background))
         if lane is None:
@@ -103,7 +112,7 @@ class Queues:
         lane.queue.members.pop(waiter.order, None)
         if waiter.block:
             self.lift(waiter.block)
-        if self._timed.pop(waiter.order, None):
+        if self._timed.pop(waiter.arrival, None):
             for queue in self._path(lane):
                 queue.timed -= 1
         lane.left += 1
@@ -120,6 +129,25 @@ class Queues:
         queue.add(waiter.order, waiter)
         self._enter(queue, waiter.order)
 
+    def move(self, waiter: Waiter, offset: int) -> None:
+        """Give a waiter another offset. Its block goes with it."""
+        is_shown = waiter.lane.queue.members.pop(waiter.order, None)
+        waiter.order = waiter.arrival + offset
+        if (block := waiter.block) and self.holds(block):
+            self._unblock(block.denied.quota)  # for those that it has moved behind
+            block.order, self.blocks[block.denied.quota.key] = waiter.order, block
+        if is_shown:
+            self.show(waiter)
+
+    def earliest(self, quota: Quota) -> Waiter | None:
+        """The first waiter for a quota that only one lane needs, blocked or not."""
+        for queue in self._by_meter.get(quota.meter, ()):
+            while queue.children:
+                [queue] = queue.children.values()
+            if isinstance(member := queue.members.get(queue.least()), Waiter):
+                return member
+        return None
+
     def lanes(self) -> list[Lane]:
         return list(self._lanes.values())
 
@@ -130,9 +158,6 @@ class Queues:
     def block(self, waiter: Waiter, denied: Denied, now: float) -> Block | None:
         """Hold back this waiter and all later ones for the quota. None if they are held already."""
         key = denied.quota.key
-        if key not in waiter.lane.keys:  # its new price needs a quota that the old one did not
-            self.remove(waiter)
-            self.add(waiter)
         if key in self.blocks and self.blocks[key].order < waiter.order:
             return None
         waiter.block = self.blocks[key] = Block(denied, waiter.order, now)
@@ -149,10 +174,8 @@ class Queues:
     def _unblock(self, quota: Quota) -> None:
         del self.blocks[quota.key]
         for queue in self._by_meter.get(quota.meter, ()):
-            while queue.heap and queue.heap[0] not in queue.members:
-                heappop(queue.heap)
-            if queue.heap:
-                self._enter(queue, queue.heap[0])
+            if order := queue.least():
+                self._enter(queue, order)
 
     def unblock_meters(self, quotas: Iterable[Quota]) -> None:
         """Unblock the meters of these quotas, under whatever limit they were blocked."""
@@ -186,7 +209,7 @@ class Queues:
                 if waiter := self._timed.get(heappop(heap)[1]):
                     due.append(waiter)
             for waiter in due:
-                heappush(heap, (waiter.deadline, waiter.order))
+                heappush(heap, (waiter.deadline, waiter.arrival))
             found += [waiter for waiter in due if waiter.order in waiter.lane.queue.members]
         return found
 
@@ -200,8 +223,8 @@ class Queues:
             queue = queue.parent
 
     def _add_deadline(self, waiter: Waiter) -> None:
-        self._timed[waiter.order] = waiter
-        entry = waiter.deadline, waiter.order
+        self._timed[waiter.arrival] = waiter
+        entry = waiter.deadline, waiter.arrival
         for queue in self._path(waiter.lane):
             if len(queue.deadlines) > 2 * queue.timed + 64:
                 queue.deadlines = [kept for kept in queue.deadlines if kept[1] in self._timed]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from .._core.limits import Limit, Scope
+from .._core.limits import Limit, Scope, check_tenant
 from .._core.quota import MeterId, Quota, Quotas
 from .._core.runtime import clock, fork_aware, running_loop
 from ..stores import Store
 from ..stores._layout import key_digest
+from .waiter import Terms
 
 BUCKET_MARGIN = 0.03  # of the time that a whole burst takes to refill
 LEAST_SERVER_MARGIN = 0.05  # a request's way to the server does not shorten with the window
@@ -31,7 +32,8 @@ class QuotaCache:
     """Keeps the quotas of the scopes in use. One that is idle for two periods is dropped.
 
     With a `server`, calls are HTTP requests. They also need the server meters of its scope,
-    and their windows begin when they are sent, not when they are admitted.
+    and their windows begin when they are sent, not when they are admitted. It knows nothing of
+    the limits in `own`.
     """
 
     def __init__(
@@ -39,14 +41,15 @@ class QuotaCache:
         store: Store,
         budget: str,
         limits: Sequence[Limit],
+        own: Collection[Limit],
         units: Mapping[str, int],
-        headroom: float,
+        terms: Terms,
         margin: float | None,
         server: Server | None,
     ) -> None:
         self._store, self._budget, self._limits, self._units = store, budget, limits, units
-        self._headroom, self._margin, self._http = headroom, margin, server
-        self._unknown = all(limit.limit == inf for limit in limits if limit.per)
+        self.terms, self._own, self._margin, self._http = terms, own, margin, server
+        self._unknown = all(lim.limit == inf for lim in limits if lim.per and lim not in own)
         self._period = max(1, min([60, *(limit.per for limit in limits if limit.per)]))
         self.after_fork()
         fork_aware.add(self)
@@ -61,6 +64,7 @@ class QuotaCache:
         if quotas is None:
             older = self._older.pop(scope, None)
             quotas = self.recent[scope] = older or self._make(scope)
+            quotas.terms = self.terms
             if clock() > self._timer_until:
                 self._set_timer()
         return quotas
@@ -77,6 +81,7 @@ class QuotaCache:
                 self._set_timer()
 
     def _make(self, scope: Scope) -> Quotas:
+        check_tenant(scope.tenant)
         values = {name: None if v is None else str(v) for name, v in scope._asdict().items()}
         values["key"] = values["key"] and key_digest(values["key"])
 
@@ -90,7 +95,8 @@ class QuotaCache:
         server = self._server("requests", scope_of(names))
         if self._unknown:  # so it is approached by doubling
             server.probe, server.ordinary = True, 0
-        windowless = not any(q.id.unit == "tokens" and q.per and not q.burst for q in declared)
+        theirs = [quota for quota in declared if not quota.own]
+        windowless = not any(q.id.unit == "tokens" and q.per and not q.burst for q in theirs)
         has_tokens = "tokens" in self._units and (windowless or not self._http.trust_windows)
         tokens = self._server("tokens", scope_of(names)) if has_tokens else None
         route = self._server("requests", scope_of((*names, "bucket"))) if scope.bucket else None
@@ -107,7 +113,7 @@ class QuotaCache:
         per, size, http = limit.per and float(limit.per), float(limit.limit), self._http
         id = MeterId(self._budget, limit.unit, per, scope, "bucket" if limit.burst else "count")
         quota = Quota(id, self._store.meter(id), size, per, self._units[limit.unit])
-        quota.assumed, quota.ordinary = limit.assumed, inf
+        quota.assumed, quota.ordinary, quota.own = limit.assumed, inf, limit in self._own
         if per is None:
             return quota
         if limit.burst:
@@ -115,7 +121,7 @@ class QuotaCache:
             usual_margin = min(1, BUCKET_MARGIN * quota.burst * per / size)
         else:
             usual_margin = min(1, max(per / 100, 0 if http is None else LEAST_SERVER_MARGIN))
-            quota.refundable, quota.headroom = limit.unit != "requests", self._headroom
+            quota.refundable, quota.headroom = limit.unit != "requests", self.terms.headroom
         quota.margin = usual_margin if self._margin is None else self._margin
         quota.grain = min(quota.margin / 10, 0.001)
         quota.lifetime = per + quota.margin if http is None else None

@@ -4,6 +4,7 @@ The rule: offer the store the earliest waiter that is not blocked. If the store 
 quota that was short. The block holds back that waiter and all later ones for the same quota, and
 nobody else. It is lifted at the time that the store gave, or sooner if something is freed.
 A waiter that several quotas deny in turn also gets a claim on them: see `starvation.py`.
+"Earliest" is by arrival, except among tenants: see `tenants.py`.
 
     join ─> queued ─> offered ─> granted
              │  ^        │
@@ -21,7 +22,7 @@ from math import inf
 from threading import RLock
 from typing import Any, NamedTuple
 
-from .._core.quota import Denied, MeterId, Quota
+from .._core.quota import Denied, MeterId, Quota, Reservation
 from .._core.runtime import clock, fork_aware
 from ..stores._base import Counts
 from .alarm import Alarm
@@ -29,7 +30,8 @@ from .local import take_all
 from .queues import Queues
 from .shedding import Shedding, turned_away
 from .starvation import Claim
-from .waiter import LONGEST_PAUSE, Block, Outcome, TurnedAway, Waiter, next_rank
+from .tenants import Charge, Tenants
+from .waiter import LONGEST_PAUSE, Block, Outcome, Terms, TurnedAway, Waiter, next_rank
 
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
 
@@ -62,7 +64,8 @@ class Scheduler(ABC):
         self._queues = Queues()
         self._due: list[tuple[float, int, Block]] = []  # a heap; lifted blocks linger in it
         self._unchecked: deque[Waiter] = deque()  # those that joined with no block in their way
-        self._shedding = Shedding()
+        self._tenants = Tenants(self._queues, self._move)
+        self._shedding = Shedding(self._finish)
         self._alarm = Alarm(lambda: self.wake(()))
         self._lock = RLock()
         self._changing = False
@@ -71,12 +74,14 @@ class Scheduler(ABC):
 
     # What limiters call.
 
-    def is_clear(self, keys: Iterable[Hashable]) -> bool:
+    def is_clear(self, budget: str, keys: Iterable[Hashable]) -> bool:
         """Whether a new call for these quotas may go straight to the store, passing nobody."""
-        return not self._changing and self._queues.blocks.keys().isdisjoint(keys)
+        if self._changing or budget in self._tenants.budgets:
+            return False
+        return self._queues.blocks.keys().isdisjoint(keys)
 
     def join(self, waiter: Waiter) -> None:
-        """Put a waiter in line, with its siblings. Its future will give the outcome."""
+        """Put a waiter in line, with its siblings. Their futures will give the outcomes."""
         self._change(self._join, waiter)
 
     def leave(self, waiter: Waiter) -> None:
@@ -86,6 +91,21 @@ class Scheduler(ABC):
     def wake(self, quotas: Iterable[Quota]) -> None:
         """These meters may have more room than their last denial said."""
         self._change(self._unblock, quotas)
+
+    def note_use(self, reservation: Reservation, now: float) -> Charge:
+        """A tenant's call went straight to the store."""
+        if reservation.quotas.budget not in self._tenants.budgets:
+            self._change(self._begin_tenants, reservation.quotas.budget)
+        with self._lock:
+            return self._tenants.note_use(reservation, now, is_light=True)
+
+    def correct(self, charge: Charge, used: Sequence[float]) -> None:
+        """A tenant's call has been settled. Tell the store first."""
+        self._change(self._tenants.correct, charge, used)
+
+    def follow(self, old: Terms) -> None:
+        """A limiter's limits have been replaced: its waiters now need the new quotas."""
+        self._change(self._follow, old)
 
     def give_up(self, quota: Quota, wait: float) -> None:
         """The server has failed for too long: turn away the calls that set no `max_wait`."""
@@ -118,6 +138,9 @@ class Scheduler(ABC):
 
     def _set_claim(self, waiter: Waiter, claim: Claim | None) -> None:
         waiter.claim = claim
+
+    def _is_offered(self, waiter: Waiter) -> bool:
+        return False
 
     async def flush(self) -> None:  # noqa: B027
         """Wait until the store has heard everything."""
@@ -158,15 +181,18 @@ class Scheduler(ABC):
         waiters, loop = first.siblings or (first,), first.future.get_loop()
         self._alarm.include(loop)
         for waiter in waiters:
+            self._enqueue(waiter)
             self.waiters.add(waiter)
-            self._queues.add(waiter)
             if waiter.deadline < inf:
                 waiter.timer = loop.call_at(waiter.deadline, self._time_out, waiter, False)
         for waiter in waiters:
-            if oversized := waiter.reservation.oversized():  # it need not wait its turn to fail
-                self._deny(waiter, oversized)
-            elif not self._shed_if_blocked(waiter):
-                self._unchecked.append(waiter)
+            self._examine(waiter)
+
+    def _examine(self, waiter: Waiter) -> None:
+        if oversized := waiter.reservation.oversized():  # it need not wait its turn to fail
+            self._deny(waiter, oversized)
+        elif not self._shed_if_blocked(waiter):
+            self._unchecked.append(waiter)
 
     def _next_offer(self) -> Waiter | None:
         """The next waiter for the store: priced, and with its local limits taken."""
@@ -180,6 +206,9 @@ class Scheduler(ABC):
                 except Exception as error:  # of a provider's own pricing
                     self._finish(waiter, error)
                     continue
+            if waiter.line and (denied := self._tenants.hold(waiter, self._now)):
+                self._block(waiter, denied, None)
+                continue
             if not (waiter.local and (denied := take_all(waiter.local, self._now, self.wake))):
                 return waiter
             self._deny(waiter, denied)
@@ -188,7 +217,9 @@ class Scheduler(ABC):
     def _grant(self, waiter: Waiter) -> None:
         for limit in waiter.local:
             limit.confirm()
-        for sibling in waiter.siblings:
+        if waiter.line:
+            self._tenants.note_grant(waiter, self._now)
+        for sibling in waiter.siblings or ():
             if sibling is not waiter and waiter in self.waiters:
                 self._finish(sibling, None)
         waiter.granted = self._finish(waiter, waiter.reservation)
@@ -196,12 +227,18 @@ class Scheduler(ABC):
             self._give_back(waiter)
 
     def _deny(self, waiter: Waiter, denied: Denied) -> None:
-        quota, now = denied.quota, self._now
         if denied.cause == "never":
             self._finish(waiter, TurnedAway("never_fits", waiter.reservation, denied, inf))
             return
-        claim = waiter.note_denial(denied, now)
-        if waiter.claim:  # first, as blocking may give the waiter a new order
+        if denied.quota.key not in waiter.lane.keys:  # its new price needs one more quota
+            self._requeue(waiter)
+        if waiter.line:
+            self._tenants.note_denial(waiter, denied, self._now)
+        self._block(waiter, denied, waiter.note_denial(denied, self._now))
+
+    def _block(self, waiter: Waiter, denied: Denied, claim: Claim | None) -> None:
+        quota, now = denied.quota, self._now
+        if waiter.claim:
             self._drop_claim(waiter, but=claim.quotas if claim else ())
         block = self._queues.block(waiter, denied, now)
         if claim:
@@ -242,8 +279,8 @@ class Scheduler(ABC):
         if waiter not in self.waiters:
             return True
         block = self._queues.block_on(waiter)
-        if block and (outcome := self._shedding.check(waiter, block, self._now)):
-            self._finish(waiter, outcome)
+        if block:
+            self._shedding.check(waiter, block, self._now)
         return block is not None
 
     def _shed_new(self) -> None:
@@ -267,17 +304,18 @@ class Scheduler(ABC):
             if waiter.max_wait is None:
                 self._finish(waiter, TurnedAway("outage", waiter.reservation, None, wait))
 
-    def _leave(self, first: Waiter) -> None:
-        for waiter in first.siblings or (first,):
-            self._finish(waiter, None)
-            if waiter.granted:
-                waiter.granted = False
-                self._give_back(waiter)
+    def _leave(self, waiter: Waiter) -> None:
+        self._finish(waiter, None)
+        if waiter.granted:
+            waiter.granted = False
+            self._give_back(waiter)
 
     def _give_back(self, waiter: Waiter) -> None:
         self.counts.cancel(waiter.reservation)
         for limit in waiter.local:
             limit.release()
+        if waiter.charge:
+            self._tenants.correct(waiter.charge, [0] * len(waiter.reservation.reserved))
         self._unblock(waiter.quotas())
 
     def _finish(self, waiter: Waiter, outcome: Outcome | Exception | None) -> bool:
@@ -285,11 +323,58 @@ class Scheduler(ABC):
         if waiter not in self.waiters:
             return False
         self.waiters.remove(waiter)
-        self._queues.remove(waiter)
+        self._dequeue(waiter)
         if waiter.queue_limit:
             self._shedding.forget(waiter)
+        return waiter.resume(outcome)
+
+    # A waiter's place in the queues.
+
+    def _enqueue(self, waiter: Waiter) -> None:
+        quotas = waiter.reservation.quotas
+        if renew := quotas.terms.renew:
+            waiter.reservation.quotas, waiter.starvation = renew(quotas.scope), None
+        if quotas.scope.tenant is not None:
+            self._begin_tenants(quotas.budget)
+        if quotas.budget in self._tenants.budgets:
+            self._tenants.add(waiter, self._now)
+        else:
+            self._queues.add(waiter)
+
+    def _dequeue(self, waiter: Waiter) -> None:
         if waiter.claim:
             self._drop_claim(waiter)
-        if waiter.siblings and not self.waiters.isdisjoint(waiter.siblings):
-            outcome = None  # the call has other candidates left
-        return waiter.resume(outcome)
+        if waiter.line:
+            self._tenants.remove(waiter, self._now)
+        else:
+            self._queues.remove(waiter)
+
+    def _requeue(self, waiter: Waiter) -> None:
+        """Queue it anew at the same rank, as what it needs has changed."""
+        block = waiter.lane.block
+        self._dequeue(waiter)
+        self._enqueue(waiter)
+        waiter.lane.block = waiter.lane.block or block
+
+    def _requeue_all(self, wanted: Callable[[Reservation], bool]) -> list[Waiter]:
+        found = [w for w in self.waiters if wanted(w.reservation) and not self._is_offered(w)]
+        found.sort(key=lambda waiter: waiter.arrival)
+        for waiter in found:
+            self._requeue(waiter)
+        return found
+
+    def _begin_tenants(self, budget: str) -> None:
+        if budget not in self._tenants.budgets:
+            self._tenants.budgets.add(budget)
+            self._requeue_all(lambda reservation: reservation.quotas.budget == budget)
+
+    def _follow(self, old: Terms) -> None:
+        for waiter in self._requeue_all(lambda reservation: reservation.quotas.terms is old):
+            self._examine(waiter)
+
+    def _move(self, waiter: Waiter, offset: int) -> None:
+        if claim := waiter.claim:  # the store knows a claim by its waiter's order
+            self._set_claim(waiter, None)
+        self._queues.move(waiter, offset)
+        if claim:
+            self._set_claim(waiter, claim)

@@ -59,6 +59,9 @@ class SharedScheduler(Scheduler):
     async def flush(self) -> None:
         await self._batcher.flush()
 
+    def _is_offered(self, waiter: Waiter) -> bool:
+        return any(each.reservation in self._offered for each in waiter.siblings or (waiter,))
+
     def _serve(self) -> None:
         self._shed_new()
         if self._queues.first():
@@ -96,22 +99,42 @@ class SharedScheduler(Scheduler):
         while len(offers) < most and (waiter := self._next_offer()):
             offers.append(Offer(waiter.reservation, waiter.claim.quotas if waiter.claim else ()))
             self._offered[waiter.reservation] = waiter
+            if waiter.line:  # now, so that the rest of the batch is in a fair order
+                self._tenants.charge(waiter)
             for sibling in waiter.siblings or (waiter,):
                 self._queues.hide(sibling)
+                if sibling.line:
+                    self._tenants.hidden(sibling)
         blocks = len(self._queues.blocks) + len(offers)  # at most, once these are decided
         self.poll_interval = max(POLL, blocks * POLL_PER_CERTAIN_WAIT)
 
     def _hand_out(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None:
+        denials = []  # they come last, when every waiter is back in its place
         for reservation, decision in decisions:
-            waiter = self._offered.pop(reservation)
+            waiter, quotas = self._offered.pop(reservation), reservation.quotas
             if decision == "granted":
                 self._grant(waiter)
-            else:
-                give_back_all(waiter.local)
-            for sibling in self.waiters.intersection(waiter.siblings or (waiter,)):
-                self._queues.show(sibling)
-            if isinstance(decision, Denied) and waiter in self.waiters:
-                self._deny(waiter, decision)
+                continue
+            give_back_all(waiter.local)
+            if waiter.charge:
+                self._tenants.refund(waiter)
+            for sibling in waiter.siblings or (waiter,):
+                if sibling in self.waiters:
+                    self._show(sibling)
+            if isinstance(decision, Denied) and reservation.quotas is quotas:
+                denials.append((waiter, decision))
+        for waiter, denied in denials:
+            if waiter in self.waiters:
+                self._deny(waiter, denied)
+
+    def _show(self, waiter: Waiter) -> None:
+        """While it was hidden, its limits may have been replaced or the first tenant have come."""
+        self._queues.show(waiter)
+        quotas = waiter.reservation.quotas
+        if quotas.terms.renew or (not waiter.line and quotas.budget in self._tenants.budgets):
+            self._requeue(waiter)
+        elif waiter.line:
+            self._tenants.shown(waiter)
 
     def _fail_overdue(self, error: Callable[[], Exception], since: float, patience: float) -> None:
         for waiter in list(self.waiters):
@@ -134,6 +157,16 @@ class _SchedulersByLoop:
                     self._schedulers.pop(other, None)
             self._schedulers[loop] = SharedScheduler(store, loop)
         return self._schedulers[loop]
+
+    def all(self) -> list[Scheduler]:
+        return [each for loop, each in list(self._schedulers.items()) if not loop.is_closed()]
+
+
+def schedulers_of(store: Store) -> list[Scheduler]:
+    """Those of every loop."""
+    if isinstance(store, MemoryStore):
+        return [memory_scheduler(store)]
+    return store.in_process(_SchedulersByLoop, _SchedulersByLoop).all()
 
 
 def scheduler_of(store: Store, loop: AbstractEventLoop) -> Scheduler:

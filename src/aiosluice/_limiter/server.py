@@ -51,9 +51,10 @@ class ServerLimiter(BaseLimiter):
         name: str,
         server: Server,
         options: LimiterOptions,
+        own: Sequence[Limit] = (),
     ) -> None:
         units = ("requests", "tokens") if server.counts_tokens else ("requests",)
-        super().__init__(limits, store, name, options, server, units)
+        super().__init__(limits, store, name, options, server, units, own)
         self.name, self.headroom, self._server = name, options.headroom, server
         self._learners: Recent[MeterId, Learner] = store.in_process((Learner, name), Recent)
         self.units: Units = self._units
@@ -70,57 +71,73 @@ class ServerLimiter(BaseLimiter):
         reservation = Reservation(self._quotas.get(scope), amounts, headroom)
         return Demand(reservation, self._local_and_connections, self._queue_limit, price)
 
+    def set_limits(self, limits: Sequence[Limit], own: Sequence[Limit]) -> None:
+        self._change_limits(limits, own)
+
     async def acquire(
-        self, demands: Sequence[Demand], rank: int, max_wait: float | None, *, retry: bool = False
+        self, demand: Demand, rank: int, max_wait: float | None, *, retry: bool = False
     ) -> Grant:
-        """Wait for the first demand that fits. They may be of any limiters on the same store.
-
-        A retry keeps its rank, and is not subject to `max_queue`.
-        """
-        loop = get_running_loop()
-        scheduler, now = self._scheduler(loop), loop.time()
-        if self._take_now(scheduler, demands[0], now):
-            return Grant(
-                scheduler, demands[0].reservation, demands[0].local, self._server.late_windows, now
-            )
-        future: Future[Outcome] = loop.create_future()
-        waiters: list[Waiter] = []
-        for demand in demands:
-            limit = None if retry else demand.queue_limit
-            waiter = Waiter(demand.reservation, demand.local, rank, max_wait, limit, future, now)
-            waiter.price, waiter.siblings = demand.price, waiters if len(demands) > 1 else ()
-            waiters.append(waiter)
-        self._waits.add(future)
+        """Wait until the demand fits. A retry keeps its rank, and is not subject to `max_queue`."""
+        if grant := self.take_now(demand):
+            return grant
+        waiter = self.waiter(demand, rank, max_wait, retry)
         try:
-            scheduler.join(waiters[0])
-            outcome = await future
-        except BaseException:
-            scheduler.leave(waiters[0])
-            raise
+            self.scheduler().join(waiter)
+            await waiter.future
+            grant = self.grant_of(waiter)
+            return grant
         finally:
-            self._waits.discard(future)
-        if isinstance(outcome, TurnedAway):
-            raise self._error(outcome, max_wait)
-        granted = next(demand for demand in demands if demand.reservation is outcome)
-        return Grant(scheduler, outcome, granted.local, self._server.late_windows, loop.time())
+            self.end_wait(waiter, has_grant=grant is not None)
 
-    def _take_now(self, scheduler: Scheduler, demand: Demand, now: float) -> bool:
+    # The steps of `acquire`, which `race.py` takes for several demands at once.
+
+    def scheduler(self) -> Scheduler:
+        return self._scheduler(get_running_loop())
+
+    def take_now(self, demand: Demand) -> Grant | None:
         """Take a demand without queueing it, if the store can tell at once that it fits."""
-        reservation, local = demand.reservation, demand.local
-        if self._take is None:
-            return False
+        reservation, local, scheduler = demand.reservation, demand.local, self._memory_scheduler
+        if self._take is None or scheduler is None:
+            return None
         if scheduler.waiters:
             keys = (*reservation.quotas.keys, *[limit.quota.key for limit in local])
-            if not scheduler.is_clear(keys):
-                return False
+            if not scheduler.is_clear(self.name, keys):
+                return None
+        now = get_running_loop().time()
         if take_all(local, now, scheduler.wake):
-            return False
+            return None
         if self._take(reservation, now):
             give_back_all(local)
-            return False
+            return None
         for limit in local:
             limit.confirm()
-        return True
+        is_tenants = reservation.quotas.scope.tenant is not None
+        charge = scheduler.note_use(reservation, now) if is_tenants else None
+        return Grant(scheduler, reservation, local, self._server.late_windows, now, charge)
+
+    def waiter(self, demand: Demand, rank: int, max_wait: float | None, retry: bool) -> Waiter:
+        """A waiter that has yet to join the scheduler. `end_wait` must follow."""
+        loop, limit = get_running_loop(), None if retry else demand.queue_limit
+        future: Future[Outcome] = loop.create_future()
+        waiter = Waiter(
+            demand.reservation, demand.local, rank, max_wait, limit, future, loop.time()
+        )
+        waiter.price = demand.price
+        self._waits.add(future)
+        return waiter
+
+    def grant_of(self, waiter: Waiter) -> Grant:
+        """The grant of a waiter whose future is done. Raises if it was turned away."""
+        outcome = waiter.future.result()
+        if isinstance(outcome, TurnedAway):
+            raise self._error(outcome, waiter.max_wait)
+        late = self._server.late_windows
+        return Grant(self.scheduler(), outcome, waiter.local, late, clock(), waiter.charge)
+
+    def end_wait(self, waiter: Waiter, *, has_grant: bool) -> None:
+        self._waits.discard(waiter.future)
+        if not has_grant:
+            self._scheduler(waiter.future.get_loop()).leave(waiter)
 
     def note_accepted(self, grant: Grant) -> Learner | None:
         """Gives the learner to tell, unless the declared limits have been right so far."""
@@ -137,7 +154,7 @@ class ServerLimiter(BaseLimiter):
         A server that counts its refusals may not have room for a whole window at once.
         """
         self._untried = False
-        window = min((quota.per for quota in grant.quotas.windows if quota.per), default=0)
+        window = min((quota.per for quota in grant.quotas.server_windows if quota.per), default=0)
         if grant.quotas.server and clock() - grant.sent_at < QUICK * window:
             grant.counts.update(grant.quotas.server, Pause(0))
 

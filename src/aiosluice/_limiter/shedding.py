@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable
 from math import inf
 from typing import Literal
 
@@ -13,13 +14,62 @@ from .waiter import LONGEST_PAUSE, Block, TurnedAway, Waiter
 LONG_WAIT = 10.0  # worth a line in the log
 
 
-class Shedding:
+class Crowd:
+    """The calls that wait under one `max_queue`, by tenant. A call's candidates count once."""
+
     def __init__(self) -> None:
+        self.size = 0
+        self._calls: dict[str | None, dict[Waiter, list[Waiter]]] = {}  # in order of joining
+        self._tenants: defaultdict[int, dict[str | None, None]] = defaultdict(dict)  # by count
+        self._most = 0  # that any tenant has
+
+    def has(self, waiter: Waiter) -> bool:
+        return waiter.call in self._calls.get(waiter.tenant, ())
+
+    def add(self, waiter: Waiter) -> None:
+        calls = self._calls.setdefault(waiter.tenant, {})
+        if waiter.call not in calls:
+            self._recount(waiter.tenant, len(calls), len(calls) + 1)
+        calls.setdefault(waiter.call, []).append(waiter)
+
+    def remove(self, waiter: Waiter) -> None:
+        calls = self._calls[waiter.tenant]
+        calls[waiter.call].remove(waiter)
+        if not calls[waiter.call]:
+            del calls[waiter.call]
+            self._recount(waiter.tenant, len(calls) + 1, len(calls))
+        if not calls:
+            del self._calls[waiter.tenant]
+
+    def to_displace(self, waiter: Waiter) -> list[Waiter]:
+        """The newest call of the tenant with the most, if that is more than this one would have."""
+        if self._most <= len(self._calls.get(waiter.tenant, ())) + 1:
+            return []
+        calls = self._calls[next(reversed(self._tenants[self._most]))]
+        return list(next(reversed(calls.values())))
+
+    def _recount(self, tenant: str | None, before: int, after: int) -> None:
+        self.size += after - before
+        if before:
+            del self._tenants[before][tenant]
+            if not self._tenants[before]:
+                del self._tenants[before]
+        if after:
+            self._tenants[after][tenant] = None
+        if after > self._most or self._most not in self._tenants:
+            self._most = after
+
+
+class Shedding:
+    """`finish` takes a waiter out of line, with this outcome."""
+
+    def __init__(self, finish: Callable[[Waiter, TurnedAway], object]) -> None:
+        self._finish = finish
         # Those allowed to wait under a queue limit, by budget and by whether in the background.
-        self._waiting: Counter[tuple[str, bool]] = Counter()
+        self._crowds: defaultdict[tuple[str, bool], Crowd] = defaultdict(Crowd)
         self._logged_at = -inf
 
-    def check(self, waiter: Waiter, block: Block, now: float) -> TurnedAway | None:
+    def check(self, waiter: Waiter, block: Block, now: float) -> None:
         """Turn a blocked call away if it is sure to wait too long, or if too many wait already."""
         waiter.lane.block = block
         if waiter.max_wait is None:
@@ -28,17 +78,26 @@ class Shedding:
             left = waiter.deadline - now
             hopeless = left <= 0 or block.wait_for(waiter, now)[0] > left
         if hopeless:
-            return turned_away(waiter, "max_wait", now)
-        if (limit := waiter.queue_limit) and not waiter.allowed_to_wait:
-            if self._waiting[limit.budget, waiter.lane.background] >= limit.most:
-                return turned_away(waiter, "max_queue", now)
-            self._waiting[limit.budget, waiter.lane.background] += 1
-        waiter.allowed_to_wait = True
-        return None
+            self._finish(waiter, turned_away(waiter, "max_wait", now))
+        elif waiter.allowed_to_wait or not waiter.queue_limit or self._find_place(waiter, now):
+            waiter.allowed_to_wait = True
+        else:
+            self._finish(waiter, turned_away(waiter, "max_queue", now))
+
+    def _find_place(self, waiter: Waiter, now: float) -> bool:
+        assert waiter.queue_limit
+        crowd = self._crowds[waiter.queue_limit.budget, waiter.lane.background]
+        if crowd.size >= waiter.queue_limit.most and not crowd.has(waiter):
+            if not (displaced := crowd.to_displace(waiter)):
+                return False
+            for other in displaced:
+                self._finish(other, turned_away(other, "max_queue", now))
+        crowd.add(waiter)
+        return True
 
     def forget(self, waiter: Waiter) -> None:
         if (limit := waiter.queue_limit) and waiter.allowed_to_wait:
-            self._waiting[limit.budget, waiter.lane.background] -= 1
+            self._crowds[limit.budget, waiter.lane.background].remove(waiter)
 
     def log_if_long(self, waiter: Waiter, block: Block, now: float) -> float:
         """Log a long wait, once for each lane. Gives the time until this one becomes long."""

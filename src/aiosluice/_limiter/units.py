@@ -14,11 +14,22 @@ class Units:
     def __init__(self, budget: str, limits: Sequence[Limit], also_counted: Sequence[str]) -> None:
         names = dict.fromkeys(["requests", *(limit.unit for limit in limits), *also_counted])
         self.places = {unit: place for place, unit in enumerate(names)}
-        self.defaults = [_default(unit, limits) for unit in names]
-        self.all_have_defaults = _REQUIRED not in self.defaults
         self._budget = budget
         self._counted = {*also_counted, *(limit.unit for limit in limits)}
         self._tokens = self.places.get("tokens")
+        self.follow(limits)
+
+    def follow(self, limits: Sequence[Limit]) -> None:
+        """Take the defaults of these limits. Calls under way have no place for a new unit."""
+        for limit in limits:
+            if limit.unit not in self.places:
+                raise ValueError(
+                    f"{self._budget} does not count {limit.unit!r}, and cannot begin to while it "
+                    "runs: give it a limit in that unit from the start"
+                )
+        self._counted.update(limit.unit for limit in limits)
+        self.defaults = [_default(unit, limits) for unit in self.places]
+        self.all_have_defaults = _REQUIRED not in self.defaults
 
     def given(
         self,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from asyncio import Future, TimerHandle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from math import inf
 from typing import Any, Literal, NamedTuple
 
-from .._core.quota import Denied, Quota, Reservation
+from .._core.limits import Scope
+from .._core.quota import Denied, Quota, Quotas, Reservation
 from .._core.runtime import running_loop
 from .local import LocalLimit
 from .starvation import Claim, Starvation
@@ -39,21 +41,33 @@ class QueueLimit(NamedTuple):
     most: int
 
 
+@dataclass(slots=True)
+class Terms:
+    """What a limiter tells the scheduler. All the quotas of one set of its limits share one."""
+
+    weights: Mapping[str, float]
+    headroom: float
+    renew: Callable[[Scope], Quotas] | None = None  # set once these limits have been replaced
+
+
 class Waiter:
     """A reservation in line. Lower ranks go first, and background calls after all others.
 
-    A call with several candidates has a waiter for each, all with the same future and `siblings`.
-    The first to be granted takes the rest out of line. The call is turned away with the last.
+    A call with several candidates has a waiter for each, all with the same `siblings`. The first
+    to be granted takes the rest out of line.
     """
 
     __slots__ = (
         "allowed_to_wait",
+        "arrival",
         "block",
+        "charge",
         "claim",
         "deadline",
         "future",
         "granted",
         "lane",
+        "line",
         "local",
         "max_wait",
         "order",
@@ -69,7 +83,8 @@ class Waiter:
     )
 
     # These are set when it is queued.
-    order: int  # made of its rank; no two waiters have the same
+    arrival: int  # made of its rank; no two waiters have the same
+    order: int  # its arrival, plus the offset that `tenants.py` gives a tenant's call
     lane: Lane
     place: int  # how many joined its lane before it
 
@@ -92,7 +107,9 @@ class Waiter:
         self.since = now
         self.deadline = inf if max_wait is None else now + max_wait
         self.price: Price | None = None  # gives its amounts anew just before each offer
-        self.siblings: Sequence[Waiter] = ()  # itself included
+        self.siblings: list[Waiter] | None = None  # itself included
+        self.line: Any = None  # this and the next belong to `tenants.py`
+        self.charge: Any = None
         self.allowed_to_wait = False  # it has been found unable to go at once, and not shed
         self.granted = False
         self.timer: TimerHandle | None = None  # for `max_wait`
@@ -100,13 +117,23 @@ class Waiter:
         self.starvation: Starvation | None = None  # from its first denial on
         self.claim: Claim | None = None  # room that later calls must leave for it
 
+    @property
+    def tenant(self) -> str | None:
+        return self.reservation.quotas.scope.tenant
+
+    @property
+    def call(self) -> Waiter:
+        """The same for all its siblings."""
+        return self.siblings[0] if self.siblings else self
+
     def quotas(self) -> tuple[Quota, ...]:
         """Those that it needs, and so may have to wait for."""
-        return (*self.reservation.wanted(), *[limit.quota for limit in self.local])
+        needed = (*self.reservation.wanted(), *[limit.quota for limit in self.local])
+        return (*needed, self.line.quota) if self.line else needed
 
     def keys(self) -> tuple[Hashable, ...]:
         """The keys of its quotas."""
-        if self.local or 0 in self.reservation.reserved:
+        if self.local or self.line or 0 in self.reservation.reserved:
             return tuple([quota.key for quota in self.quotas()])
         return self.reservation.quotas.keys
 
