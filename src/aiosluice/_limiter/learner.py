@@ -78,7 +78,7 @@ class Learner:
         now, sent, block = clock(), grant.sent_at, self._block
         requests = grant.seen.requests - self.traffic.refused_since(sent)
         size, tokens = grant.reserved_of("tokens"), _tokens_with(grant)
-        refusal = Refusal(sent, now, asked or 0, size, requests, tokens)
+        refusal = Refusal(sent, now, now, asked or 0, size, requests, tokens)
         self.traffic.note_refused(now)
         if self.traffic.recent_refusals == RECENT:
             self._noisy_until = -inf
@@ -87,6 +87,10 @@ class Learner:
         if block is None or (block.lesson.pace < inf and block.had_ended_before(refusal)):
             block = self._block = _OpenBlock()
         block.add(refusal, overloaded)
+
+    def note_pause(self, until: float) -> None:
+        if self._block:
+            self._block.pause(until)
 
     async def refused(self, grant: Grant) -> None:
         with suppress(StoreUnavailable):
@@ -261,5 +265,6 @@ def _keeps_calls_back(lesson: Lesson, block: _OpenBlock | None) -> bool:
 
 
 def _tokens_with(grant: Grant) -> float:
-    """The tokens of all calls up to this one; 0 if the server had shown nothing before it."""
-    return grant.seen.tokens + grant.reserved_of("tokens") if grant.is_marked else 0
+    """The tokens of all calls up to this one; 0 if no meter has been adding them up."""
+    counted = grant.is_marked and grant.quotas.server_tokens
+    return grant.seen.tokens + grant.reserved_of("tokens") if counted else 0
