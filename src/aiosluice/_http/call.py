@@ -51,6 +51,10 @@ class Call(Generic[R]):
         self._rank, self._closings = next_rank(), origin.closings
         self._retrier: Retrier | None = None  # made at the first failure
 
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
     async def run(self) -> R:
         try:
             while True:
@@ -71,7 +75,7 @@ class Call(Generic[R]):
 
     async def _admit(self) -> Attempt:
         limiter, pricing, options = self._origin.limiter, self.pricing, self.options
-        headroom = (options.headroom or limiter.headroom) if options.background else None
+        headroom = self._headroom() if options.background else None
         while True:
             scope = self._origin.readings.scope_of(self.request, self.scope)
             demand = limiter.demand(scope, pricing.amounts(), pricing.offer, headroom)
@@ -96,6 +100,10 @@ class Call(Generic[R]):
             if limiter.has_hook:
                 limiter.emit("admitted", pricing.model, grant.reserved, seconds=clock() - began)
             return Attempt(self._origin, pricing, grant)
+
+    def _headroom(self) -> float:
+        """The share of each limit that the call leaves free, if it is in the background."""
+        return self.options.headroom or self._origin.limiter.headroom
 
     async def _try(self, attempt: Attempt) -> R | None:
         """The response for the caller, or None if the call must go round again."""
@@ -144,7 +152,9 @@ class Call(Generic[R]):
         pricing, body = self.pricing, None
         try:
             self._check_open()
-            if pricing.fit:
+            if self.options.group:
+                self._seal()
+            elif pricing.fit:
                 pricing.note_offered()
                 body = json.dumps({**self.request.body, "max_tokens": pricing.ceiling}).encode()
             if self.options.in_flight:
@@ -153,6 +163,9 @@ class Call(Generic[R]):
             attempt.cancel()
             raise
         return body
+
+    def _seal(self) -> None:
+        """A `GroupCall` chooses its body here."""
 
     def _answered(self, attempt: Attempt, status: int, readings: list[Reading]) -> None:
         if self.options.on_effect:

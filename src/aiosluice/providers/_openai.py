@@ -76,6 +76,8 @@ def openai(
             ceiling_fields=NEWER_CEILINGS_FIRST,
         ),
         window=per,
+        max_inputs=2048,
+        max_input_tokens=300_000,
         refusals_count=True,
         resend=True,
         judge=judge_openai,
