@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import inf
@@ -10,6 +10,7 @@ from time import monotonic
 
 from yarl import URL
 
+from .._core.limits import Limit
 from .._core.recent import Recent
 from .._core.runtime import log
 from .._limiter import LONGEST_PAUSE, LimiterOptions, Server, ServerLimiter, Status
@@ -57,25 +58,36 @@ class Origin:
         store: Store,
         retry: Retry,
         options: LimiterOptions,
+        own: Sequence[Limit] = (),
     ) -> None:
+        """`own` are the user's limits beside the provider's."""
         name, rules = f"{provider.name} at {origin}", provider.tokens
-        self.provider, self.store, self.retry = provider, store, retry
+        self.store, self.retry = store, retry
         late_windows = bool(rules and rules.restamp)
         server = Server(provider.scope, bool(rules), late_windows, provider.shrinks)
-        self.limiter = ServerLimiter(provider.limits, store, name, server, options)
+        self.limiter = ServerLimiter(provider.limits, store, name, server, options, own)
         self.history = store.in_process((History, name), History)
+        self.endpoint = lru_cache(256)((rules or Tokens()).endpoint)
+        self.closings = 0  # a call may go on only while this is what it was when the call began
+        self.downloads: set[Callable[[], None]] = set()  # each ends a reply that is still arriving
+        self._describe(provider)
+
+    def set_limits(self, provider: Provider, own: Sequence[Limit]) -> None:
+        """`provider` differs from the last one only in its limits."""
+        self.limiter.set_limits(provider.limits, own)
+        self._describe(provider)
+
+    def _describe(self, provider: Provider) -> None:
+        self.provider, rules = provider, provider.tokens
         self.readings = Readings(provider, self.limiter, self.history.routes, self.history.resets)
         units = self.limiter.units
         self.default_amounts = units.overlay(units.defaults, rules.reserve(0, 0) if rules else {})
-        self.endpoint = lru_cache(256)((rules or Tokens()).endpoint)
         token_limits = [
             limit.burst or limit.limit for limit in provider.limits if limit.unit == "tokens"
         ]
         self.most_tokens = min(token_limits, default=inf)
         windows = [limit.per for limit in provider.limits if limit.per]
         self.longest_window = min(max([60, *windows]), LONGEST_PAUSE)  # that a call outlasts
-        self.closings = 0  # a call may go on only while this is what it was when the call began
-        self.downloads: set[Callable[[], None]] = set()  # each ends a reply that is still arriving
 
     async def status(self) -> Status:
         status, history = await self.limiter.status(), self.history
