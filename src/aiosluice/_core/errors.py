@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 
 class SluiceError(Exception):
-    """Base of every error here. `sent` says whether any attempt of the call left this process."""
+    """Base of every error here. `sent` says whether any attempt of the call left this process.
+
+    If no target of a pool could serve a call, `targets` has what each one said, by name.
+    """
 
     sent: bool = False
+    targets: Mapping[str, Exception] = MappingProxyType({})
 
     def __init__(self, message: str, *, sent: bool = False, **facts: Any) -> None:
         # Facts live in __dict__, which exceptions restore when they are unpickled.
