@@ -1,11 +1,11 @@
 """Client-side throttling for asyncio API calls: the whole quota, no 429, no lost call."""
 
 from . import providers
-from ._aiohttp import Session
+from ._aiohttp import Pool, Session, Target
 from ._core.events import Event
 from ._core.limits import Rate, Slots
 from ._jobs import Job
-from ._limiter import Limiter, Permit, Status
+from ._limiter import Limiter, Permit, Status, call_options
 from ._reuse import Cache
 from .bulk import Outcome, bulk
 from .errors import (
@@ -33,6 +33,7 @@ __all__ = [
     "NeverFits",
     "Outcome",
     "Permit",
+    "Pool",
     "Provider",
     "QuotaExhausted",
     "Rate",
@@ -44,7 +45,9 @@ __all__ = [
     "SluiceError",
     "Status",
     "StoreUnavailable",
+    "Target",
     "WaitTooLong",
     "bulk",
+    "call_options",
     "providers",
 ]

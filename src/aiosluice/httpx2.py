@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import ssl
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +19,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from ._core.events import Hook
+from ._core.limits import Limit
 from ._core.runtime import spawn
 from ._http import Attempt, Call, CallOptions, Client, SendError, origin_of
 from ._limiter import LimiterOptions, Pace, Status
@@ -48,6 +50,7 @@ class Transport(httpx2.AsyncBaseTransport):
         cache: Keeps whole replies to model calls. A request with the header
             `Cache-Control: no-store` neither reads nor writes it.
         tenant, max_wait, background: As for `Session.request`, but for every call.
+            `call_options` overrides them.
         transport: What does the sending. By default, an `httpx2.AsyncHTTPTransport`.
         The others: As for `Session`.
     """
@@ -60,6 +63,8 @@ class Transport(httpx2.AsyncBaseTransport):
         tenant: str | None = None,
         store: StoreLike | None = None,
         cache: Cache | None = None,
+        limits: Iterable[Limit] = (),
+        weights: Mapping[str, float] | None = None,
         headroom: float = 0.2,
         max_wait: float | None = None,
         background: bool = False,
@@ -70,8 +75,8 @@ class Transport(httpx2.AsyncBaseTransport):
         on_event: Hook | None = None,
         transport: httpx2.AsyncBaseTransport | None = None,
     ) -> None:
-        options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
-        self._client = Client(provider, store, retry, options)
+        options = LimiterOptions(headroom, margin, pace, max_queue, on_event, weights)
+        self._client = Client(provider, store, retry, options, limits)
         self._options = CallOptions(
             account=account, tenant=tenant, max_wait=max_wait, background=background
         )
@@ -155,14 +160,21 @@ class Transport(httpx2.AsyncBaseTransport):
         if readable and (provider.tokens or provider.cost or self._replies):
             body = parse_json(b"".join(request.stream))  # type: ignore[arg-type]
         where = self._client.foreign(origin) if redirected_away else self._client.origin(origin)
+        options = self._options.in_context()
+        if redirected_away:
+            options = replace(options, tokens=None, cost=None)
         priced = Request(request.method, url, body, size)
-        return Call(where, sender, priced, headers, key, self._options)
+        return Call(where, sender, priced, headers, key, options)
 
     async def status(self) -> Status:
         """That of the first origin called, which for an SDK is the only one."""
         for origin in self._client.origins.values():
             return await origin.status()
         return Status(self._client.provider.name, ())
+
+    def set_limits(self, *limits: Limit, provider: Provider | None = None) -> None:
+        """As `Session.set_limits`."""
+        self._client.set_limits(limits, provider)
 
     async def aclose(self) -> None:
         """Calls that still wait raise `RuntimeError`."""

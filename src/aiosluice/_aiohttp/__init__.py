@@ -1,5 +1,7 @@
 """The gate in front of aiohttp."""
 
+from .pool import Pool
 from .session import Session
+from .target import Target
 
-__all__ = ["Session"]
+__all__ = ["Pool", "Session", "Target"]

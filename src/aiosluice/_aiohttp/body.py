@@ -31,12 +31,16 @@ class Body(payload.Payload):
 
     @classmethod
     def of(cls, http: ClientSession, json: Any, data: Any) -> Body | None:
-        if json is not None:
-            if data is not None:
-                raise ValueError("data and json parameters can not be used at the same time")
+        if json is not None and data is None:
             return cls(serialize_json(http, json))
+        return cls.of_data(json, data)
+
+    @classmethod
+    def of_data(cls, json: Any, data: Any) -> Body | None:
         if data is None:
             return None
+        if json is not None:
+            raise ValueError("data and json parameters can not be used at the same time")
         data = data() if isinstance(data, FormData) else data
         try:
             return cls(payload.get_payload(data, disposition=None))

@@ -69,15 +69,22 @@ class AiohttpGateway:
     async def send(
         self, method: str, url: str | URL, options: CallOptions, keywords: Mapping[str, Any]
     ) -> Whole:
-        try:
-            sending = self._send(method, url, options, {**keywords, "raise_for_status": False})
-            async with await sending as response:
-                body = await response.read()
-        except aiohttp.ClientError as error:
-            if isinstance(error, TimeoutError | aiohttp.InvalidURL):
-                raise
-            message = f"The request failed with {type(error).__name__}: {error}."
-            unsent = isinstance(error, aiohttp.ClientConnectorError)
-            raise RequestFailed(message, sent=not unsent) from error
-        key = self._signer.key_in(response.request_info.headers)
-        return Whole(response.status, response.headers, body, key)
+        sending = self._send(method, url, options, {**keywords, "raise_for_status": False})
+        return whole(*await read_whole(sending), self._signer)
+
+
+async def read_whole(sending: Awaitable[ClientResponse]) -> tuple[ClientResponse, bytes]:
+    try:
+        async with await sending as response:
+            return response, await response.read()
+    except aiohttp.ClientError as error:
+        if isinstance(error, TimeoutError | aiohttp.InvalidURL):
+            raise
+        message = f"The request failed with {type(error).__name__}: {error}."
+        unsent = isinstance(error, aiohttp.ClientConnectorError)
+        raise RequestFailed(message, sent=not unsent) from error
+
+
+def whole(response: ClientResponse, body: bytes, signer: Signer) -> Whole:
+    key = signer.key_in(response.request_info.headers)
+    return Whole(response.status, response.headers, body, key)

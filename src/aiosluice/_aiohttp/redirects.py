@@ -10,7 +10,7 @@ from .._http import origin_of
 from .sender import AiohttpSender
 
 REDIRECTS = frozenset({301, 302, 303, 307, 308})
-_CREDENTIALS = ("Authorization", "Cookie", "Proxy-Authorization", "x-api-key", "api-key")
+CREDENTIALS = ("Authorization", "Cookie", "Proxy-Authorization", "x-api-key", "api-key")
 
 
 def follow(
@@ -23,7 +23,7 @@ def follow(
         raise aiohttp.TooManyRedirects(history[0].request_info, history)
     sender.url = _target(before, response.headers["Location"], sender.http.requote_redirect_url)
     if origin_of(sender.url) != origin_of(before):
-        sender.withhold(*_CREDENTIALS, key_header)
+        sender.withhold(*CREDENTIALS, key_header)
     elif sender.url.raw_user is None and sender.url.raw_password is None:
         sender.url = sender.url.with_user(before.user).with_password(before.password)
     status, method = response.status, sender.method

@@ -24,11 +24,15 @@ def choose_base(provider: Provider, given: str | URL | None) -> URL:
     return base
 
 
+def is_absolute(target: str | URL) -> bool:
+    return bool(_ABSOLUTE.match(str(target)))
+
+
 @lru_cache(256)
 def join(base: URL, target: str | URL) -> tuple[URL, str]:
     """A request's URL and its origin. A relative one is appended to the base's path."""
     text = str(target)
-    if _ABSOLUTE.match(text):
+    if is_absolute(text):
         url = URL(target)
     else:
         prefix = str(base.with_query(None).with_fragment(None)).rstrip("/")

@@ -4,8 +4,10 @@ from .attempt import Attempt
 from .call import Call
 from .client import Client
 from .group import GroupCall
+from .legs import Leg, Standing
 from .options import CallKeywords, CallOptions, CommonKeywords, Handler, Response
 from .origin import Origin, origin_of
+from .pooled import PooledCall
 from .pricing import Pricing, Quote
 from .sender import IDEMPOTENT, Sender, SendError
 
@@ -19,11 +21,14 @@ __all__ = [
     "CommonKeywords",
     "GroupCall",
     "Handler",
+    "Leg",
     "Origin",
+    "PooledCall",
     "Pricing",
     "Quote",
     "Response",
     "SendError",
     "Sender",
+    "Standing",
     "origin_of",
 ]

@@ -11,7 +11,7 @@ from .._core.errors import NeverFits, SluiceError
 from .._core.feedback import Feedback, Reading
 from .._core.limits import Scope
 from .._core.runtime import clock
-from .._limiter import next_rank
+from .._limiter import Demand, Grant, next_rank
 from ..providers import Request
 from ..providers._base import may_have_taken_effect
 from ..providers._headers import Headers
@@ -44,7 +44,7 @@ class Call(Generic[R]):
         self._origin, self._sender, self.options = origin, sender, options
         self.request, self._headers = request, headers
         self.pricing = Pricing(origin, request, options.model, options.tokens, options.cost)
-        self.scope = Scope(key, self.pricing.model, options.account)
+        self.scope = Scope(key, self.pricing.model, options.account, None, options.tenant)
         self.max_wait = options.max_wait  # what is left of it
         self._sent = redirected  # some attempt has left
         self._took_effect = False  # some attempt may have
@@ -74,32 +74,43 @@ class Call(Generic[R]):
             self.pricing.note_ended()
 
     async def _admit(self) -> Attempt:
-        limiter, pricing, options = self._origin.limiter, self.pricing, self.options
-        headroom = self._headroom() if options.background else None
+        limiter = self._origin.limiter
         while True:
-            scope = self._origin.readings.scope_of(self.request, self.scope)
-            demand = limiter.demand(scope, pricing.amounts(), pricing.offer, headroom)
-            pricing.check()
-            if pricing.unbounded:
-                pricing.warn_if_unbounded()
-            began = clock() if self.max_wait or limiter.has_hook else 0
+            demand, waited = self._demand(), 0.0
+            began = clock() if self.max_wait or limiter.has_hook else None
             try:
                 grant = await limiter.acquire(
                     demand, self._rank, self.max_wait, retry=bool(self._retrier) or self._sent
                 )
             except NeverFits as error:
-                if pricing.narrow(error):
+                if self.pricing.narrow(error):
                     continue
                 raise
             finally:
-                if self.max_wait:
-                    self._spend(clock() - began)
-            if self._origin.readings.scope_of(self.request, self.scope) != scope:
-                grant.cancel()  # while it waited, a reply told which bucket its route is in
-                continue
-            if limiter.has_hook:
-                limiter.emit("admitted", pricing.model, grant.reserved, seconds=clock() - began)
-            return Attempt(self._origin, pricing, grant)
+                if began is not None:
+                    self._spend(waited := clock() - began)
+            if attempt := self._begin(grant, waited):
+                return attempt
+
+    def _demand(self) -> Demand:
+        origin, pricing = self._origin, self.pricing
+        headroom = self._headroom() if self.options.background else None
+        scope = origin.readings.scope_of(self.request, self.scope)
+        demand = origin.limiter.demand(scope, pricing.amounts(), pricing.offer, headroom)
+        pricing.check()
+        if pricing.unbounded:
+            pricing.warn_if_unbounded()
+        return demand
+
+    def _begin(self, grant: Grant, waited: float) -> Attempt | None:
+        """None if a reply has meanwhile told which bucket the call's route is in."""
+        origin = self._origin
+        if origin.readings.scope_of(self.request, self.scope) != grant.quotas.scope:
+            grant.cancel()
+            return None
+        if origin.limiter.has_hook:
+            origin.limiter.emit("admitted", self.pricing.model, grant.reserved, seconds=waited)
+        return Attempt(origin, self.pricing, grant)
 
     def _headroom(self) -> float:
         """The share of each limit that the call leaves free, if it is in the background."""
@@ -240,11 +251,14 @@ class Call(Generic[R]):
         self._back_to_waiting()
         # No pause holds back a call that costs no request.
         if decision.pause == "call" or not attempt.grant.reserved[0]:
-            await limiter.back_off(decision.wait, self.max_wait)
-            self._spend(decision.wait)
+            await self._back_off(decision.wait)
         elif decision.loses_place:
             self._rank = next_rank()
         return True
+
+    async def _back_off(self, seconds: float) -> None:
+        await self._origin.limiter.back_off(seconds, self.max_wait)
+        self._spend(seconds)
 
     def _charge_for(
         self, attempt: Attempt, failure: Failure, retrier: Retrier

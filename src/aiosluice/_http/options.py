@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypedDict
 
 from yarl import URL
 
-from .._core.limits import check_number
+from .._core.limits import check_number, check_tenant
+from .._limiter import ambient_options
 
 
 class CommonKeywords(TypedDict, total=False):
@@ -76,9 +77,12 @@ class CallOptions:
     def __post_init__(self) -> None:
         if self.max_wait is not None:
             check_number("max_wait", self.max_wait, endless=True)
-        if self.tenant is not None and not isinstance(self.tenant, str):
-            raise TypeError(f"tenant must be text, not {type(self.tenant).__name__}")
+        check_tenant(self.tenant)
         check_api_key(self.api_key)
+
+    def in_context(self) -> CallOptions:
+        """These options, overridden by any `call_options` around the caller."""
+        return replace(self, **ambient) if (ambient := ambient_options()) else self
 
     def taking(self, keywords: dict[str, Any]) -> CallOptions:
         """These options, overridden by the `CallKeywords`, which are removed from `keywords`."""

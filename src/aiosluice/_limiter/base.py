@@ -92,7 +92,8 @@ class BaseLimiter:
         return f"<Limiter {self._name!r}: {'; '.join(map(str, self._limits))}>"
 
     def _apply(self, limits: Sequence[Limit], own: Sequence[Limit]) -> None:
-        options, theirs, capped = self._options, set(map(_kind, limits)), set(map(_kind, own))
+        options, capped = self._options, set(map(_kind, own))
+        theirs = {_kind(limit) for limit in limits if "tenant" not in limit.scope}
         self._limits = [  # the server's own figure must not raise a limit above the user's
             replace(limit, assumed=False) if _kind(limit) in capped else limit
             for limit in _lowest((*limits, *own))

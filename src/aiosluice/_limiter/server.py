@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from asyncio import Future, get_running_loop
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any
@@ -39,6 +39,10 @@ class Demand:
     local: Sequence[LocalLimit]
     queue_limit: QueueLimit | None
     price: Price | None
+
+    def keys(self) -> tuple[Hashable, ...]:
+        """The keys of its quotas."""
+        return (*self.reservation.quotas.keys, *[limit.quota.key for limit in self.local])
 
 
 class ServerLimiter(BaseLimiter):
@@ -99,10 +103,8 @@ class ServerLimiter(BaseLimiter):
         reservation, local, scheduler = demand.reservation, demand.local, self._memory_scheduler
         if self._take is None or scheduler is None:
             return None
-        if scheduler.waiters:
-            keys = (*reservation.quotas.keys, *[limit.quota.key for limit in local])
-            if not scheduler.is_clear(self.name, keys):
-                return None
+        if scheduler.waiters and not scheduler.is_clear(self.name, demand.keys()):
+            return None
         now = get_running_loop().time()
         if take_all(local, now, scheduler.wake):
             return None

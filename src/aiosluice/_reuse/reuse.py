@@ -34,12 +34,7 @@ class Reuse:
         keywords: dict[str, Any],
         cache: bool,
     ) -> Any:
-        _check_cache(cache)
-        body, gateway, reply = keywords.get("json"), self._gateway, None
-        if isinstance(body, dict) and body.get("stream") is True:
-            raise ValueError("fetch reads a whole reply: use post for a stream")
-        has_body = body is not None or keywords.get("data") is not None
-        method = method.upper() if method else "POST" if has_body else "GET"
+        method, gateway, reply = fetch_method(method, keywords, cache), self._gateway, None
         if cache and self._replies and method == "POST":
             identity, body, keywords, manner = gateway.address(url, options, keywords)
             ask = partial(gateway.send, method, url, options, keywords)
@@ -104,6 +99,16 @@ class Reuse:
         on_idle = partial(self._lanes.pop, name, None)
         lane = self._lanes[name] = Lane(self._origin, send, document, options, cached, on_idle)
         return lane
+
+
+def fetch_method(method: str | None, keywords: Mapping[str, Any], cache: bool) -> str:
+    """Check the arguments of a `fetch`, and give its method."""
+    _check_cache(cache)
+    body = keywords.get("json")
+    if isinstance(body, dict) and body.get("stream") is True:
+        raise ValueError("fetch reads a whole reply: use post for a stream")
+    has_body = body is not None or keywords.get("data") is not None
+    return method.upper() if method else "POST" if has_body else "GET"
 
 
 def _check_cache(cache: bool) -> None:

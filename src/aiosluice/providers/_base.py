@@ -240,7 +240,8 @@ class Provider:
         check_number("max_input_tokens", max_input_tokens, zero=False, endless=True)
         limits = (*more, *limits)
         if scope is None:
-            scope = next((limit.scope for limit in limits if isinstance(limit, Rate)), ("key",))
+            scopes = (limit.scope for limit in limits if isinstance(limit, Rate))
+            scope = next((each for each in scopes if "tenant" not in each), ("key",))
         scope = check_scope(scope)
         given = locals()
         self.__dict__.update({name: given[name] for name in self.__dataclass_fields__})
