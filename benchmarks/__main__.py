@@ -12,8 +12,19 @@ from pathlib import Path
 
 from .common import PEERS, installed
 
-SECTIONS = ("quota", "real_limiters", "fitting", "estimate", "cpu", "session", "reuse", "stores")
-OTHERS = ("httpx2", "botocore", "langchain-openai", "batched")
+SECTIONS = (
+    "quota",
+    "real_limiters",
+    "fitting",
+    "estimate",
+    "cpu",
+    "session",
+    "reuse",
+    "stores",
+    "tenants",
+    "pools",
+)
+OTHERS = ("httpx2", "botocore", "langchain-openai", "batched", "litellm")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 

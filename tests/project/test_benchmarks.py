@@ -18,6 +18,8 @@ TABLES = {
     "session": 2,
     "reuse": 3,
     "stores": 3,
+    "tenants": 3,
+    "pools": 2,
 }
 TINY = "--per 1 --windows 1 --requests 10 --callers 2 --processes 2 --scale 0.002 --rounds 1"
 TINY += " --seconds 1"

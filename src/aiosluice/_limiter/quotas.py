@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from math import inf
 
@@ -50,6 +51,7 @@ class QuotaCache:
         self._store, self._budget, self._limits, self._units = store, budget, limits, units
         self.terms, self._own, self._margin, self._http = terms, own, margin, server
         self._unknown = all(lim.limit == inf for lim in limits if lim.per and lim not in own)
+        self._caps_tenants = any("tenant" in limit.scope for limit in limits)
         self._period = max(1, min([60, *(limit.per for limit in limits if limit.per)]))
         self.after_fork()
         fork_aware.add(self)
@@ -82,6 +84,10 @@ class QuotaCache:
 
     def _make(self, scope: Scope) -> Quotas:
         check_tenant(scope.tenant)
+        if scope.tenant is not None and not self._caps_tenants:  # so all have the same quotas
+            quotas = copy(self.get(scope._replace(tenant=None)))
+            quotas.scope = scope
+            return quotas
         values = {name: None if v is None else str(v) for name, v in scope._asdict().items()}
         values["key"] = values["key"] and key_digest(values["key"])
 

@@ -25,6 +25,9 @@ from .spreading import Cell, WindowUse
 from .waiter import Waiter
 
 FLOOD = 0.05  # a tenant that is served this part of a limit without a break in its waiting floods
+# A flood whose callers are all awaiting replies is not idle. For this part of a period it keeps what
+# it is owed, up to this part of the limit.
+BREAK, MOST_OWED = 0.25, 0.5
 MOST_LINES = 8  # of one tenant that are queued at its tag; any others take turns with these
 NOMINAL_LIMIT = 1000.0  # stands for one that is unknown
 FIRST_TAG, TAG_STEPS = 16.0, 2.0**50  # a tag counts whole limits, and refunds must leave it above 0
@@ -38,6 +41,7 @@ class Share:
     weight: float
     tag: float
     run: float = 0  # the part of the limit that it has been served since it began to wait
+    busy_until: float = -inf  # a break in its waiting that ends by then does not count
     lines: OrderedDict[Line, None] = field(default_factory=OrderedDict)  # empty while it is idle
 
 
@@ -130,7 +134,7 @@ class Tenants:
         line = self._lines.get(name)
         if line is None:
             line = self._lines[name] = Line(*name)
-            self._join_contest(line, self._contest_for(line, now), waiter)
+            self._join_contest(line, self._contest_for(line, now), waiter, now)
         waiter.line = line
         line.count += 1
         self._queues.add(waiter, LAST)
@@ -223,15 +227,18 @@ class Tenants:
         if line.first:
             self._send_back(line)
         self._leave_contest(line)
-        self._join_contest(line, contest, waiter)
+        self._join_contest(line, contest, waiter, now)
         self._queue_at_tag(before)
         return True
 
-    def _join_contest(self, line: Line, contest: Contest, waiter: Waiter) -> None:
+    def _join_contest(self, line: Line, contest: Contest, waiter: Waiter, now: float) -> None:
         weight = waiter.reservation.quotas.terms.weights.get(line.tenant, 1)
         share = line.share = contest.share_of(line.tenant, weight)
         if not share.lines:
-            share.tag, share.run = max(share.tag, contest.clock), 0
+            if now < share.busy_until:
+                share.tag = max(share.tag, contest.clock - MOST_OWED / share.weight)
+            else:
+                share.tag, share.run = max(share.tag, contest.clock), 0
             contest.weight += share.weight
         share.lines[line] = None
 
@@ -282,13 +289,16 @@ class Tenants:
             self.charge(waiter)
         charge: Charge = waiter.charge
         assert charge.share
-        contest, is_last = charge.share.contest, waiter.line.count == 1
+        share, contest, is_last = charge.share, charge.share.contest, waiter.line.count == 1
         if is_last:  # so that an endless supply of new tenants cannot stop the clock
-            contest.clock += contest.cost(charge.amounts) / max(contest.weight, charge.share.weight)
+            contest.clock += contest.cost(charge.amounts) / max(contest.weight, share.weight)
         else:
             contest.clock = charge.start
+            if share.run > FLOOD and contest.quota:
+                share.busy_until = now + BREAK * min(contest.quota.per or 0, 60)
         self._latest = max(self._latest, contest.clock)
-        charge.cells = self.note_use(waiter.reservation, now, is_light=is_last).cells
+        is_light = is_last and now >= share.busy_until
+        charge.cells = self.note_use(waiter.reservation, now, is_light=is_light).cells
 
     def note_use(self, reservation: Reservation, now: float, *, is_light: bool) -> Charge:
         """Count a grant in the windows that tenants share."""
