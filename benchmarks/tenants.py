@@ -72,18 +72,18 @@ async def after(seconds, work):
 
 
 async def shares(options):
-    """Each tenant's tokens, after the first window, which goes to whoever calls first."""
-    loop, tokens = asyncio.get_running_loop(), Counter()
+    """Each tenant's tokens in ten windows."""
+    tokens = Counter()
 
     async def call(tenant, number):
         _, chars, ceiling = SIZES[tenant]
         reply = await api.fetch(CHAT, json=chat(chars, number, max_tokens=ceiling), tenant=tenant)
-        tokens[tenant] += reply["usage"]["total_tokens"] * (loop.time() > counted_from)
+        tokens[tenant] += reply["usage"]["total_tokens"]
         return 0
 
     weights = {tenant: weight for tenant, (weight, _, _) in SIZES.items()}
     async with simulator(options) as server, userbot(options, server, weights=weights) as api:
-        counted_from, seconds = loop.time() + options.per, (options.windows + 1) * options.per
+        seconds = 10 * options.per
         work = (keep_busy(partial(call, tenant), options.callers, seconds) for tenant in SIZES)
         await asyncio.gather(*work)
     total = max(1, tokens.total())

@@ -113,6 +113,21 @@ async def test_shares_are_of_what_was_really_used(more):
 
 
 @virtual
+async def test_a_tenant_that_calls_one_at_a_time_gets_no_more_than_its_share():
+    limiter, served = Limiter(Rate(100), weights={"flood": 9}), []
+
+    async def one_at_a_time():
+        while True:
+            served.append(await admit(limiter, 0.1, tenant="steady"))
+
+    flood = asyncio.gather(*(admit(limiter, tenant="flood") for _ in range(2000)))
+    steady = await start(one_at_a_time())
+    await flood
+    steady.cancel()
+    assert len(served) / (len(served) + 1900) == pytest.approx(0.1, abs=0.02)
+
+
+@virtual
 async def test_requests_are_shared_where_they_are_the_scarce_limit():
     parts, _ = await shares(Limiter(Rate(20), TOKENS), 600, small=(10, 10), large=(90, 90))
     assert parts["large"] == pytest.approx(0.9, abs=0.02)

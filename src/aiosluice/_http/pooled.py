@@ -80,9 +80,9 @@ class PooledCall(Generic[R]):
 
     async def _wait(self, now: float) -> tuple[Standing, Grant] | None:
         """Wait for room at the targets that may be asked now, until that set changes."""
-        if all(target.spent and now < target.rests_until for target in self._legs):
-            for target in list(self._legs):
-                self._rule_out(target, target.spent or SluiceError(""))
+        spent = {t: t.spent for t in self._legs if t.spent and now < t.rests_until}
+        if len(spent) == len(self._legs):
+            self._said.update(spent)
             raise self._error()
         reserve = min((t.after for t in self._legs if t.after > self._reach), default=inf)
         until_reserve = reserve - self._waited

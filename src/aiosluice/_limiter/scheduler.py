@@ -97,7 +97,7 @@ class Scheduler(ABC):
         if reservation.quotas.budget not in self._tenants.budgets:
             self._change(self._begin_tenants, reservation.quotas.budget)
         with self._lock:
-            return self._tenants.note_use(reservation, now, is_light=True)
+            return self._tenants.note_use(reservation, now)
 
     def correct(self, charge: Charge, used: Sequence[float]) -> None:
         """A tenant's call has been settled. Tell the store first."""

@@ -18,7 +18,9 @@ CELLS = 60  # to a window
 REMEMBERED = 8  # light tenants
 LIGHT_FOR = 2  # windows for which a tenant is expected to call again
 LARGEST_SPARE = 0.02  # of the limit: the most that stands idle, so that one light call fits at once
-LARGEST_HELD = 0.5  # of the limit: a larger call is never held, or it might never go
+# A flood might never go if it were held for a call of over this part of the limit, or for light
+# tenants that take as much.
+TOO_MUCH = 0.5
 
 
 @dataclass(slots=True)
@@ -34,22 +36,29 @@ class WindowUse:
         assert quota.per
         self._span, self._grain = quota.per + quota.margin, quota.per / CELLS
         self._cells: deque[Cell] = deque()  # the newest first
+        self._light_cells: deque[Cell] = deque()  # the part that went to light tenants
         self._light: dict[str | None, tuple[float, float]] = {}  # the time and size of a last call
 
     def add(self, amount: float, now: float) -> Cell:
-        cells = self._cells
-        if not cells or now + self._span > cells[0].expires + self._grain:
-            while cells and cells[-1].expires <= now:
-                cells.pop()
-            cells.appendleft(Cell(now + self._span))
-        cells[0].amount += amount
-        return cells[0]
+        return self._add(self._cells, amount, now)
+
+    def add_light(self, amount: float, now: float) -> Cell:
+        """The call that was just added is a light tenant's, and others are waiting."""
+        return self._add(self._light_cells, amount, now)
 
     def note_light(self, tenant: str | None, amount: float, now: float) -> None:
         self._light.pop(tenant, None)
         self._light[tenant] = now, amount
         if len(self._light) > REMEMBERED:
             del self._light[next(iter(self._light))]
+
+    def _add(self, cells: deque[Cell], amount: float, now: float) -> Cell:
+        if not cells or now + self._span > cells[0].expires + self._grain:
+            while cells and cells[-1].expires <= now:
+                cells.pop()
+            cells.appendleft(Cell(now + self._span))
+        cells[0].amount += amount
+        return cells[0]
 
     def wait(
         self,
@@ -64,13 +73,15 @@ class WindowUse:
         sizes = [
             size for name, (at, size) in self._light.items() if at > since and not floods(name)
         ]
-        if not (sizes and headroom) or amount > LARGEST_HELD * limit:
+        if not (sizes and headroom) or amount > TOO_MUCH * limit:
             return 0
-        spare = 0 if amount == sizes[-1] == 1 > LARGEST_SPARE * limit else sizes[-1]
+        spare = min(sizes[-1], LARGEST_SPARE * limit // 1)
         rate = headroom * limit / self._span  # at which the others may need room
-        over, wait = amount + min(spare, LARGEST_SPARE * limit) - limit, 0.0
+        over, wait = amount + spare - limit, 0.0
         for cell in self._cells:  # until each expires, the window holds it and all newer ones
             over, left = over + cell.amount, cell.expires - now
             if left > 0 and over + rate * left > EPSILON:
                 wait = max(wait, min(left, left + over / rate))
+        if wait and sum(c.amount for c in self._light_cells if c.expires > now) > TOO_MUCH * limit:
+            return 0
         return min(wait, self._grain)

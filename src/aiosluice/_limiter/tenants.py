@@ -24,7 +24,9 @@ from .queues import LAST, STEP, Queues
 from .spreading import Cell, WindowUse
 from .waiter import Waiter
 
-FLOOD = 0.05  # a tenant that is served this part of a limit without a break in its waiting floods
+# A tenant floods once it has been served this part of a limit without a break in its waiting, or is
+# ahead of the clock by twice as much.
+FLOOD = 0.05
 # A flood whose callers are all awaiting replies is not idle. For this part of a period it keeps what
 # it is owed, up to this part of the limit.
 BREAK, MOST_OWED = 0.25, 0.5
@@ -74,7 +76,10 @@ class Contest:
 
     def is_flooded_by(self, tenant: str | None) -> bool:
         share = self.shares.get(tenant)
-        return bool(share and share.lines and share.run > FLOOD)
+        if share is None:
+            return False
+        is_ahead = (share.tag - self.clock) * share.weight > 2 * FLOOD
+        return is_ahead or (bool(share.lines) and share.run > FLOOD)
 
     def precedence(self) -> tuple[bool, int, float]:
         """Of a call's contests the least counts: a rate before slots, the widest, the oldest."""
@@ -107,7 +112,7 @@ class Charge:
     amounts: Sequence[float]
     share: Share | None = None
     start: float = 0  # the share's tag before it
-    cells: Sequence[tuple[Cell, int]] = ()  # where windows count it, and in which unit
+    cells: list[tuple[Cell, int]] = field(default_factory=list)  # that count it, and their units
 
 
 class Tenants:
@@ -253,12 +258,11 @@ class Tenants:
     def hold(self, waiter: Waiter, now: float) -> Denied | None:
         """A denial if the call is a flood's, and would take room that is kept for other tenants."""
         line: Line = waiter.line
-        share, contest, reservation = line.share, line.share.contest, waiter.reservation
+        contest, reservation = line.share.contest, waiter.reservation
         quota, headroom = contest.quota, reservation.quotas.terms.headroom
-        if share.run <= FLOOD or not quota or line.background:
+        if not quota or line.background or not contest.is_flooded_by(line.tenant):
             return None
-        window, owed = self._windows.get(quota.key), (contest.clock - share.tag) * share.weight
-        if window is None or owed >= headroom:
+        if (window := self._windows.get(quota.key)) is None:
             return None
         amount = reservation.reserved[quota.unit]
         wait = window.wait(amount, contest.limit, headroom, contest.is_flooded_by, now)
@@ -297,20 +301,29 @@ class Tenants:
             if share.run > FLOOD and contest.quota:
                 share.busy_until = now + BREAK * min(contest.quota.per or 0, 60)
         self._latest = max(self._latest, contest.clock)
-        is_light = is_last and now >= share.busy_until
-        charge.cells = self.note_use(waiter.reservation, now, is_light=is_light).cells
+        for window, unit in self._windows_of(waiter.reservation):
+            amount = charge.amounts[unit]
+            charge.cells.append((window.add(amount, now), unit))
+            if is_last and now >= share.busy_until:
+                window.note_light(waiter.tenant, amount, now)
+                charge.cells.append((window.add_light(amount, now), unit))
 
-    def note_use(self, reservation: Reservation, now: float, *, is_light: bool) -> Charge:
-        """Count a grant in the windows that tenants share."""
-        quotas, amounts, cells = reservation.quotas, reservation.reserved, []
-        for quota in quotas.windows:
-            if not _is_cap(quota):
-                key = quota.key
-                window = self._windows.get(key) or self._windows.add(key, WindowUse(quota))
-                cells.append((window.add(amounts[quota.unit], now), quota.unit))
-                if is_light:
-                    window.note_light(quotas.scope.tenant, amounts[quota.unit], now)
-        return Charge(amounts, cells=cells)
+    def note_use(self, reservation: Reservation, now: float) -> Charge:
+        """A call was granted while nobody waited, so it is in no contest."""
+        charge = Charge(reservation.reserved)
+        for window, unit in self._windows_of(reservation):
+            window.note_light(reservation.quotas.scope.tenant, charge.amounts[unit], now)
+            charge.cells.append((window.add(charge.amounts[unit], now), unit))
+        return charge
+
+    def _windows_of(self, reservation: Reservation) -> list[tuple[WindowUse, int]]:
+        """Those that tenants share, and their units."""
+        windows = self._windows
+        return [
+            (windows.get(quota.key) or windows.add(quota.key, WindowUse(quota)), quota.unit)
+            for quota in reservation.quotas.windows
+            if not _is_cap(quota)
+        ]
 
     def correct(self, charge: Charge, used: Sequence[float]) -> None:
         before, charge.amounts = charge.amounts, used
