@@ -187,6 +187,15 @@ async def test_calls_that_wait_do_not_each_try_a_spent_target():
 
 
 @virtual
+async def test_calls_keep_their_places_and_deadlines_while_a_spent_target_is_probed():
+    pairs = (lambda *_: reply(402), providers.userbot(1)), (fine, acme(Rate(1, per=10)))
+    async with servers(*pairs, margin=0) as (a, b, _, server):
+        pool = Pool(a, b)
+        await asyncio.gather(*(call(pool, path=f"/{n}", max_wait=105) for n in range(10)))
+    assert sorted(each.path for each in server.seen) == [f"/{n}" for n in range(10)]
+
+
+@virtual
 async def test_a_target_that_cannot_be_reached_is_passed_over():
     async with serve(fine) as gone:
         pass
@@ -286,7 +295,7 @@ async def test_targets_that_share_a_budget_are_not_counted_twice():
         await asyncio.sleep(10)
         status = await pool.status()
         await asyncio.gather(*calls)
-    assert (status.waiting, [(row.limit, row.used) for row in status.limits][0]) == (4, (4, 4))
+    assert (status.waiting, status.limits[0].limit, status.limits[0].used) == (4, 4, 4)
     assert len(status.limits) == 2 and server.statuses == {200: 8}
 
 

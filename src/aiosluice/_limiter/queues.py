@@ -101,8 +101,11 @@ class Queues:
         if lane is None:
             lane = self._lanes[keys, background] = Lane(keys, background)
             lane.queue = self._grow(waiter.quotas())
-        waiter.lane, waiter.place = lane, lane.joined
-        lane.joined, lane.last = lane.joined + 1, waiter
+        if lane.joined and arrival < lane.last.arrival:  # it returns to an earlier place
+            waiter.place = lane.left
+        else:
+            waiter.place, lane.last = lane.joined, waiter
+        waiter.lane, lane.joined = lane, lane.joined + 1
         if waiter.deadline < inf:
             self._add_deadline(waiter)
         self.show(waiter)

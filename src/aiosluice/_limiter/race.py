@@ -6,6 +6,7 @@ from asyncio import Future, get_running_loop
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._core.quota import Reservation
 from .grant import Grant
 from .scheduler import Scheduler
 from .server import Demand, ServerLimiter
@@ -38,7 +39,7 @@ async def first_to_fit(
             over.set_result(None)
 
     def decided(_: object) -> None:
-        if any(w.granted for w in waiters) or all(w.future.done() for w in waiters):
+        if any(map(_has_grant, waiters)) or all(w.future.done() for w in waiters):
             end()
 
     timer = None if timeout is None else loop.call_later(timeout, end)
@@ -50,11 +51,11 @@ async def first_to_fit(
             waiter.siblings.append(waiter)
             waiters.append(waiter)
         for scheduler, together in siblings.items():
-            if not any(waiter.granted for waiter in waiters):
+            if not any(map(_has_grant, waiters)):
                 scheduler.join(together[0])
         await over
         for place, waiter in enumerate(waiters):
-            if waiter.future.done() and not (grant and waiter.granted):
+            if waiter.future.done() and not (grant and _has_grant(waiter)):
                 try:
                     grant = outcomes[place] = candidates[place].limiter.grant_of(waiter)
                 except Exception as error:
@@ -65,3 +66,8 @@ async def first_to_fit(
             timer.cancel()
         for candidate, waiter, outcome in zip(candidates, waiters, outcomes, strict=False):
             candidate.limiter.end_wait(waiter, has_grant=isinstance(outcome, Grant))
+
+
+def _has_grant(waiter: Waiter) -> bool:
+    future = waiter.future
+    return future.done() and not future.exception() and isinstance(future.result(), Reservation)

@@ -27,8 +27,8 @@ from .waiter import Waiter
 # A tenant floods once it has been served this part of a limit without a break in its waiting, or is
 # ahead of the clock by twice as much.
 FLOOD = 0.05
-# A flood whose callers are all awaiting replies is not idle. For this part of a period it keeps what
-# it is owed, up to this part of the limit.
+# A flood whose callers are all awaiting replies is not idle. For this part of a period it keeps
+# what it is owed, up to this part of the limit.
 BREAK, MOST_OWED = 0.25, 0.5
 MOST_LINES = 8  # of one tenant that are queued at its tag; any others take turns with these
 NOMINAL_LIMIT = 1000.0  # stands for one that is unknown

@@ -86,7 +86,7 @@ class Waiter:
     arrival: int  # made of its rank; no two waiters have the same
     order: int  # its arrival, plus the offset that `tenants.py` gives a tenant's call
     lane: Lane
-    place: int  # how many joined its lane before it
+    place: int  # how many are known to have joined its lane ahead of it
 
     def __init__(
         self,
@@ -180,7 +180,7 @@ class Lane:
         "queue",
     )
 
-    last: Waiter  # the latest to join
+    last: Waiter  # the latest to arrive
     queue: Any  # where they wait, which only `Queues` looks at
 
     def __init__(self, keys: tuple[Hashable, ...], background: bool) -> None:
