@@ -21,9 +21,11 @@ SECTIONS = (
     "session",
     "reuse",
     "stores",
+    "tenants",
+    "pools",
     "run",
 )
-OTHERS = ("httpx2", "botocore", "langchain-openai", "batched")
+OTHERS = ("httpx2", "botocore", "langchain-openai", "batched", "litellm")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 
