@@ -1,0 +1,62 @@
+"""Things that only one event loop can use, such as connections, for an owner that serves any."""
+
+from __future__ import annotations
+
+import weakref
+from asyncio import AbstractEventLoop, get_running_loop
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from .runtime import fork_aware
+
+T = TypeVar("T")
+
+# If a forked child collected these, they would leave a selector that the parent still uses.
+_inherited: list[object] = []
+
+
+class PerLoop(Generic[T]):
+    """Makes a value for each loop that asks, and closes it when `asyncio.run` ends that loop."""
+
+    def __init__(self, make: Callable[[], T], close: Callable[[T], Awaitable[object]]) -> None:
+        self._make, self._close = make, close
+        self._values: dict[AbstractEventLoop, T] = {}
+        self._watches: dict[AbstractEventLoop, AsyncGenerator[None, None]] = {}
+        fork_aware.add(self)
+
+    def after_fork(self) -> None:
+        _inherited.append((self._values, self._watches))
+        self._values, self._watches = {}, {}
+
+    def get(self) -> T:
+        """The running loop's."""
+        loop = get_running_loop()
+        if loop not in self._values:
+            self._values[loop] = self._make()
+            self._watch(loop)
+        return self._values[loop]
+
+    async def aclose(self) -> None:
+        """Close the running loop's value, if it has one. The next `get` makes another."""
+        if (loop := get_running_loop()) in self._values:
+            await self._close(self._values.pop(loop))
+
+    def _watch(self, loop: AbstractEventLoop) -> None:
+        for other in list(self._watches):
+            if other.is_closed():
+                self._watches.pop(other, None)
+                self._values.pop(other, None)
+        if loop not in self._watches:
+            watch = self._watches[loop] = _close_at_shutdown(weakref.ref(self))
+            with suppress(StopIteration):
+                watch.asend(None).send(None)
+
+
+async def _close_at_shutdown(reference: weakref.ref[PerLoop[T]]) -> AsyncGenerator[None, None]:
+    """A loop closes its unfinished generators last of all, after its tasks have ended."""
+    try:
+        yield
+    finally:
+        if owner := reference():
+            await owner.aclose()
