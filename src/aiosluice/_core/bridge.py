@@ -18,7 +18,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from selectors import DefaultSelector, SelectorKey
-from threading import Lock, RLock, Thread, get_ident
+from threading import Lock, RLock, Thread, current_thread
 from typing import Any, TypeVar
 
 from .runtime import fork_aware, running_loop
@@ -95,12 +95,13 @@ class _Loop(asyncio.SelectorEventLoop):
                 if awaited:
                     awaited.pop().cancel()  # it is done, unless the wait was interrupted
                 asked = resume(value)
-                if not asyncio.isfuture(asked):
-                    return asked or _nothing
-                asked._asyncio_future_blocking = False  # as a task does
-                awaited.append(asked)
+                if asyncio.isfuture(asked):
+                    asked._asyncio_future_blocking = False  # as a task does
+                    awaited.append(asked)
                 if outer is self:
                     return _refuse_to_wait
+                if not awaited:
+                    return asked or _nothing
                 (done := Lock()).acquire()
                 asked.add_done_callback(lambda _: done.release())
                 return partial(_wait_for, done)
@@ -118,7 +119,7 @@ def _wait_for(done: Lock) -> None:
 
 
 def _refuse_to_wait() -> None:
-    raise RuntimeError("a hook of one blocking call cannot wait for another: use a new thread")
+    raise RuntimeError("a hook of one blocking call cannot block on another: use a thread")
 
 
 def _in_new_thread(work: Callable[[], T]) -> Future[T]:
@@ -246,7 +247,7 @@ def blocking(
     It is called on the caller's own thread, or for a task on a new one. A task can be cancelled
     meanwhile, and then `discard` gets the result.
     """
-    if _home.loop is None or get_ident() != _home.loop.thread.ident:
+    if not (_home.loop and current_thread() is _home.loop.thread):
         result: T = yield work
         return result
     future = _in_new_thread(partial(contextvars.copy_context().run, work))

@@ -5,7 +5,7 @@ This package is type-checked against httpx2, and imports neither library.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -42,6 +42,7 @@ class Library:
         self.RequestError: type[httpx2.RequestError] = module.RequestError
         self._streams: dict[type, Any] = {}
         self.Upload, self.SyncUpload = self.stream(Upload), self.stream(SyncUpload)
+        self.Pooled = self.stream(Pooled)
         self.Awaited, self.Blocking = self.stream(Awaited), self.stream(Blocking)
 
     def stream(self, ours: type[S]) -> type[S]:
@@ -77,45 +78,68 @@ class SyncUpload(SyncByteStream):
         self._written()
 
 
+class Pooled(AsyncByteStream):
+    """The body of an async response, which says when it no longer needs its connection."""
+
+    def __init__(self, stream: AsyncByteStream, closed: Callable[[], Awaitable[None]]) -> None:
+        self._stream = stream
+        self._closed: Callable[[], Awaitable[None]] | None = closed
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return aiter(self._stream)
+
+    async def aclose(self) -> None:
+        closed, self._closed = self._closed, None
+        if closed:
+            await self._stream.aclose()
+            await closed()
+
+
 class Awaited(AsyncByteStream):
     """The body of a sync response, as the asyncio code reads it."""
 
-    def __init__(self, stream: SyncByteStream) -> None:
+    def __init__(self, stream: SyncByteStream, closed: Callable[[], None]) -> None:
         self._stream = stream
+        self._closed: Callable[[], None] | None = closed
         self._next: Callable[[], bytes | None] = partial(next, iter(stream), None)
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
 
     async def __anext__(self) -> bytes:
-        if (chunk := await bridge.blocking(self._next)) is None:
+        chunk = await bridge.blocking(self._next) if bridge.is_running() else self._next()
+        if chunk is None:
             raise StopAsyncIteration
         return chunk
 
     async def aclose(self) -> None:
-        self._stream.close()
+        closed, self._closed = self._closed, None
+        if closed:
+            self._stream.close()
+            closed()
 
 
 class Blocking(SyncByteStream):
-    """What the asyncio code made of that body, as a sync client reads it."""
+    """What the asyncio code made of that body, as a sync client reads it.
+
+    Only closing it touches the limiter. Reading needs no loop, and without one it never suspends.
+    """
 
     def __init__(self, stream: AsyncByteStream) -> None:
-        self._stream, self._chunks = stream, aiter(stream)
-        self._closed = False
+        self._stream = stream
 
     def __iter__(self) -> Iterator[bytes]:
-        while (chunk := bridge.run(self._next())) is not None:
+        chunks = aiter(self._stream)
+        while True:
+            try:
+                next(chunks.__anext__().__await__())
+            except StopIteration as read:
+                chunk = read.value
+            except StopAsyncIteration:
+                return
+            else:
+                raise RuntimeError("a hook of one blocking call cannot read another's response")
             yield chunk
 
-    async def _next(self) -> bytes | None:
-        try:
-            return await anext(self._chunks)
-        except StopAsyncIteration:
-            self._closed = True
-            await self._stream.aclose()
-            return None
-
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            bridge.run_cleanup(self._stream.aclose())
+        bridge.run_cleanup(self._stream.aclose())

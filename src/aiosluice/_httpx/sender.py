@@ -29,6 +29,7 @@ class _Download(AsyncByteStream):
     ) -> None:
         self._library, self._stream, self._chunks = library, stream, aiter(source)
         self._open = False  # it has an attempt, which has not ended
+        self._complete = False
         self._ahead: list[bytes | Exception] = []  # read before the caller had the response
 
     async def read_ahead(self, opening: Opening) -> None:
@@ -53,7 +54,7 @@ class _Download(AsyncByteStream):
         try:
             chunk = self._take_ahead() if self._ahead else await anext(self._chunks)
         except StopAsyncIteration:
-            self._finish(True)
+            self._complete = True
             raise
         except self._library.RequestError as error:
             last_error.set(error)  # or an SDK would begin again, with a fresh set of attempts
@@ -67,13 +68,11 @@ class _Download(AsyncByteStream):
             return item
         raise item
 
-    def _finish(self, complete: bool) -> None:
+    async def aclose(self) -> None:
+        """The library calls this at the end of the body, too."""
         if self._open:
             self._open = False
-            self._attempt.finish(complete)
-
-    async def aclose(self) -> None:
-        self._finish(False)
+            self._attempt.finish(self._complete)
         if aclose := getattr(self._chunks, "aclose", None):
             await aclose()
         await self._stream.aclose()

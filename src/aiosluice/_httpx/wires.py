@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import cache, partial
-from threading import Lock
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .._core import bridge
 from .._core.per_loop import PerLoop
 from .._core.runtime import fork_aware
 from .library import Library
+from .pools import Pools
 
 if TYPE_CHECKING:
     from httpx2 import AsyncBaseTransport, BaseTransport, Request, Response
+
+ORIGINS = 4  # a pool keeps a connection to this many
 
 
 class Wire(Protocol):
@@ -32,8 +34,7 @@ def wires(library: Library, given: object) -> tuple[SyncWire, AsyncWire]:
                 kind = f"{type(one).__module__}.{type(one).__name__}"
                 raise TypeError(f"transport must be one of {library.name}, or a pair, not {kind}")
     tls = cache(module.create_ssl_context)  # loading the certificates is slow
-    # With no queue in the pool, what is admitted leaves at once.
-    unqueued = module.Limits(max_connections=None, max_keepalive_connections=100)
+    limits = module.Limits(max_connections=None, max_keepalive_connections=ORIGINS)
 
     def find(base: type) -> Any:
         return next((one for one in transports if isinstance(one, base)), None)
@@ -44,7 +45,7 @@ def wires(library: Library, given: object) -> tuple[SyncWire, AsyncWire]:
                 f"this client needs a transport= like {library.name}.{kind.__name__}. To serve "
                 "both kinds of client, give transport=(sync_transport, async_transport)"
             )
-        return kind(verify=tls(), limits=unqueued)
+        return kind(verify=tls(), limits=limits)
 
     return (
         SyncWire(library, find(module.BaseTransport), partial(make, module.HTTPTransport)),
@@ -62,14 +63,34 @@ class AsyncWire:
         make: Callable[[], AsyncBaseTransport],
     ) -> None:
         self._library, self._given = library, given
-        self._pools = PerLoop(make, lambda pool: pool.aclose())
+        self._pools = PerLoop(partial(Pools, make), _close_all)
 
     def send(self, request: Request, written: Callable[[], None]) -> Awaitable[Response]:
         request.stream = self._library.Upload(request.stream, written)  # type: ignore[arg-type]
-        return (self._given or self._pools.get()).handle_async_request(request)
+        return self._given.handle_async_request(request) if self._given else self._send(request)
+
+    async def _send(self, request: Request) -> Response:
+        async def give_back() -> None:
+            if surplus := pools.take_back(pool):
+                await surplus.aclose()
+
+        pools = self._pools.get()
+        pool = pools.lend()
+        try:
+            response = await pool.handle_async_request(request)
+        except BaseException:
+            await give_back()
+            raise
+        response.stream = self._library.Pooled(response.stream, give_back)  # type: ignore[arg-type]
+        return response
 
     async def aclose(self) -> None:
         await (self._given or self._pools).aclose()
+
+
+async def _close_all(pools: Pools[AsyncBaseTransport]) -> None:
+    for pool in pools.drain():
+        await pool.aclose()
 
 
 class SyncWire:
@@ -82,28 +103,30 @@ class SyncWire:
 
     def after_fork(self) -> None:
         """A child that used its parent's connections would read replies meant for the parent."""
-        self._pool: BaseTransport | None = None
-        self._making = Lock()
+        self._pools = Pools(self._make)
 
-    async def send(self, request: Request, written: Callable[[], None]) -> Response:
+    def send(self, request: Request, written: Callable[[], None]) -> Awaitable[Response]:
         request.stream = self._library.SyncUpload(request.stream, written)  # type: ignore[arg-type]
-        response = await bridge.blocking(partial(self._send, request), _close)
-        response.stream = self._library.Awaited(response.stream)  # type: ignore[arg-type]
-        return response
+        return bridge.blocking(partial(self._send, request), _discard)
 
     def _send(self, request: Request) -> Response:
-        return (self._given or self._pool or self._open_pool()).handle_request(request)
+        def give_back() -> None:
+            if not self._given and (surplus := self._pools.take_back(pool)):
+                surplus.close()
 
-    def _open_pool(self) -> BaseTransport:
-        with self._making:
-            pool = self._pool = self._pool or self._make()
-        return pool
+        pool = self._given or self._pools.lend()
+        try:
+            response = pool.handle_request(request)
+        except BaseException:
+            give_back()
+            raise
+        response.stream = self._library.Awaited(response.stream, give_back)  # type: ignore[arg-type]
+        return response
 
     def close(self) -> None:
-        pool, self._pool = self._given or self._pool, None
-        if pool:
+        for pool in [self._given] if self._given else self._pools.drain():
             pool.close()
 
 
-def _close(response: Response) -> None:
-    response.close()
+def _discard(response: Response) -> None:
+    bridge.run_cleanup(response.aclose())
