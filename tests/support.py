@@ -68,6 +68,12 @@ async def start(coroutine):
     return task
 
 
+async def until(condition):
+    """Wait in real time for an async function to give true. The test's timeout ends a vain wait."""
+    while not await condition():
+        await asyncio.sleep(0.005)
+
+
 async def call(api, method="GET", path="/x", **options):
     async with api.request(method, path, **options) as response:
         await response.read()

@@ -12,6 +12,7 @@ MODULES = [
     "",
     ".providers",
     ".errors",
+    ".httpx",
     ".httpx2",
     ".otel",
     ".stores.redis",
@@ -38,6 +39,9 @@ async def main() -> None:
     Session(providers.userbot(), "url", apikey="k")  # wrong
     providers.samsa(id_feild="ref")  # wrong
     Limiter(Rate(1)).reserve().close()  # wrong
+    with Limiter(Rate(1)) as permit:
+        permit.settle(tokens=Limiter(Rate(1))(len)("abc"))
+        permit.settle(tokens=Limiter(Rate(1))(repr)("abc"))  # wrong
 """
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from asyncio import get_running_loop, timeout
+from asyncio import AbstractEventLoop, get_running_loop, timeout
 from collections.abc import Awaitable
 
 from aiohttp import ClientResponse, ClientTimeout, SocketTimeoutError
@@ -53,17 +53,22 @@ class SilenceWatch:
     """
 
     def __init__(self) -> None:
-        self._recent: dict[ResponseHandler, Attempt] = {}
+        # The calls whose timer is running, and its loop, which may have ended since.
+        self._recent: tuple[dict[ResponseHandler, Attempt], AbstractEventLoop | None] = {}, None
 
     def add(self, protocol: ResponseHandler, attempt: Attempt) -> None:
-        if not self._recent:
-            get_running_loop().call_later(UNWATCHED_FOR, self._set_limits)
-        self._recent[protocol] = attempt
+        (recent, timed_on), loop = self._recent, get_running_loop()
+        if not recent or timed_on is not loop:
+            recent = {}
+            self._recent = recent, loop
+            loop.call_later(UNWATCHED_FOR, _set_limits, recent)
+        recent[protocol] = attempt
 
-    def _set_limits(self) -> None:
-        recent, self._recent = self._recent, {}
-        for protocol, attempt in recent.items():
-            if not attempt.ended:
-                protocol.read_timeout = LONGEST_SILENCE
-                if protocol.transport and protocol.transport.is_reading():
-                    protocol.start_timeout()
+
+def _set_limits(recent: dict[ResponseHandler, Attempt]) -> None:
+    while recent:
+        protocol, attempt = recent.popitem()
+        if not attempt.ended:
+            protocol.read_timeout = LONGEST_SILENCE
+            if protocol.transport and protocol.transport.is_reading():
+                protocol.start_timeout()

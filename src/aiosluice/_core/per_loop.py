@@ -38,9 +38,12 @@ class PerLoop(Generic[T]):
         return self._values[loop]
 
     async def aclose(self) -> None:
-        """Close the running loop's value, if it has one. The next `get` makes another."""
+        """Close the running loop's value, if it has one. After that, `get` makes another."""
         if (loop := get_running_loop()) in self._values:
-            await self._close(self._values.pop(loop))
+            try:
+                await self._close(self._values[loop])
+            finally:
+                self._values.pop(loop, None)
 
     def _watch(self, loop: AbstractEventLoop) -> None:
         for other in list(self._watches):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from asyncio import AbstractEventLoop, get_running_loop
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -12,6 +14,7 @@ from yarl import URL
 from .._core import bridge
 from .._core.errors import SluiceError
 from .._core.events import Hook
+from .._core.limits import Limit
 from .._http import Call, CallOptions, Client, origin_of
 from .._limiter import LimiterOptions, Pace, Status
 from .._reuse import Cache, Identity, ReplyCache, Whole
@@ -47,6 +50,8 @@ class BaseTransport(Generic[RequestT, ResponseT, SyncT, AsyncT]):
         tenant: str | None = None,
         store: StoreLike | None = None,
         cache: Cache | None = None,
+        limits: Iterable[Limit] = (),
+        weights: Mapping[str, float] | None = None,
         headroom: float = 0.2,
         max_wait: float | None = None,
         background: bool = False,
@@ -63,12 +68,13 @@ class BaseTransport(Generic[RequestT, ResponseT, SyncT, AsyncT]):
             cache: Keeps whole replies to model calls. A request with the header
                 `Cache-Control: no-store` neither reads nor writes it.
             tenant, max_wait, background: As for `Session.request`, but for every call.
+                `call_options` overrides them.
             transport: What does the sending, in place of the library's default: a sync transport,
                 an async one, or a pair of the two.
             The others: As for `Session`.
         """
-        options = LimiterOptions(headroom, margin, pace, max_queue, on_event)
-        self._client = Client(provider, store, retry, options)
+        options = LimiterOptions(headroom, margin, pace, max_queue, on_event, weights)
+        self._client = Client(provider, store, retry, options, limits)
         self._options = CallOptions(
             account=account, tenant=tenant, max_wait=max_wait, background=background
         )
@@ -92,6 +98,10 @@ class BaseTransport(Generic[RequestT, ResponseT, SyncT, AsyncT]):
         for origin in list(self._client.origins.values()):
             return await origin.status()
         return Status(self._client.provider.name, ())
+
+    def set_limits(self, *limits: Limit, provider: Provider | None = None) -> None:
+        """As `Session.set_limits`."""
+        self._client.set_limits(limits, provider)
 
     def close(self) -> None:
         """Sync calls that still wait raise `RuntimeError`. Async ones go on."""
@@ -203,8 +213,11 @@ class BaseTransport(Generic[RequestT, ResponseT, SyncT, AsyncT]):
         if wanted and fits and isinstance(stream, self._library.ByteStream):
             body = parse_json(b"".join(stream))
         where = self._client.foreign(origin) if redirected_away else self._client.origin(origin)
+        options = self._options.in_context()
+        if redirected_away:
+            options = replace(options, tokens=None, cost=None)
         priced = Request(request.method, url, body, size)
-        return Call(where, sender, priced, headers, key, self._options)
+        return Call(where, sender, priced, headers, key, options)
 
 
 class _Blocks:

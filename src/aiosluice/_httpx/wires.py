@@ -89,8 +89,9 @@ class AsyncWire:
 
 
 async def _close_all(pools: Pools[AsyncBaseTransport]) -> None:
-    for pool in pools.drain():
-        await pool.aclose()
+    while drained := pools.drain():  # a new request may take one meanwhile
+        for pool in drained:
+            await pool.aclose()
 
 
 class SyncWire:

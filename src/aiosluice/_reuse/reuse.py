@@ -24,7 +24,7 @@ class Reuse:
     def __init__(self, origin: Origin, gateway: Gateway, cache: Cache | None) -> None:
         self._origin, self._gateway = origin, gateway
         self._entries, self._replies = entries_of(cache), ReplyCache.of(cache)
-        self._lanes: dict[Hashable, Lane] = {}  # only those that have work
+        self._lanes: dict[tuple[Hashable, ...], Lane] = {}  # those with work, by loop first
 
     async def fetch(
         self,
@@ -34,12 +34,7 @@ class Reuse:
         keywords: dict[str, Any],
         cache: bool,
     ) -> Any:
-        _check_cache(cache)
-        body, gateway, reply = keywords.get("json"), self._gateway, None
-        if isinstance(body, dict) and body.get("stream") is True:
-            raise ValueError("fetch reads a whole reply: use post for a stream")
-        has_body = body is not None or keywords.get("data") is not None
-        method = method.upper() if method else "POST" if has_body else "GET"
+        method, gateway, reply = fetch_method(method, keywords, cache), self._gateway, None
         if cache and self._replies and method == "POST":
             identity, body, keywords, manner = gateway.address(url, options, keywords)
             ask = partial(gateway.send, method, url, options, keywords)
@@ -69,8 +64,10 @@ class Reuse:
         return order.vector(texts) if isinstance(texts, str) else order.vectors(listed)
 
     async def close(self) -> None:
-        """Fail the `embed` calls that are under way."""
-        if tasks := [task for lane in list(self._lanes.values()) for task in lane.close()]:
+        """Fail the `embed` calls that are under way on the running loop."""
+        loop = asyncio.get_running_loop()
+        lanes = [lane for name, lane in self._lanes.copy().items() if name[0] is loop]
+        if tasks := [task for lane in lanes for task in lane.close()]:
             await asyncio.wait(tasks)
 
     def _lane(
@@ -104,6 +101,16 @@ class Reuse:
         on_idle = partial(self._lanes.pop, name, None)
         lane = self._lanes[name] = Lane(self._origin, send, document, options, cached, on_idle)
         return lane
+
+
+def fetch_method(method: str | None, keywords: Mapping[str, Any], cache: bool) -> str:
+    """Check the arguments of a `fetch`, and give its method."""
+    _check_cache(cache)
+    body = keywords.get("json")
+    if isinstance(body, dict) and body.get("stream") is True:
+        raise ValueError("fetch reads a whole reply: use post for a stream")
+    has_body = body is not None or keywords.get("data") is not None
+    return method.upper() if method else "POST" if has_body else "GET"
 
 
 def _check_cache(cache: bool) -> None:
