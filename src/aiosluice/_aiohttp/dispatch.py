@@ -50,7 +50,7 @@ class Dispatcher:
     ) -> None:
         self._client, self._signer, self._base_origin = client, signer, origin_of(base)
         self.base, self.open_http, self.origin = base, open_http, client.origin(self._base_origin)
-        self.silence = SilenceWatch()
+        self._silence = SilenceWatch()
 
     async def send(
         self, method: str, target: str | URL, options: CallOptions, keywords: Any
@@ -143,7 +143,7 @@ class Dispatcher:
             return GroupCall(where, sender, request, sender.headers, key, options, sender.load)
         call = kind(where, sender, request, sender.headers, key, options, redirected=redirected)
         if call.pricing.generates:
-            sender.allow_long_answer(self.silence)
+            sender.allow_long_answer(self._silence)
         return call
 
 

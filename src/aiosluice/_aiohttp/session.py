@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json as jsonlib
+from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self, Unpack, overload
+from weakref import WeakSet
 
 import aiohttp
 import anyio
 from aiohttp import ClientSession
+from aiohttp.abc import AbstractCookieJar
 from multidict import CIMultiDict
 from yarl import URL
 
 from .._core.events import Hook
 from .._core.limits import Limit
+from .._core.per_loop import PerLoop
 from .._http import CallOptions, Client, Pricing, Quote, Response, origin_of
 from .._http.options import check_api_key
 from .._http.origin import closed
@@ -36,7 +40,6 @@ from .options import (
 )
 from .pending import PendingResponse
 from .signing import Signer
-from .silence import SilenceWatch
 from .urls import choose_base, join
 from .verbs import Verbs
 
@@ -44,7 +47,8 @@ from .verbs import Verbs
 class Session(Verbs):
     """Gates, sends, settles and retries every request to one service.
 
-    Use it with `async with`, or call `aclose`.
+    Use it with `async with`, or call `aclose`. One made at import time serves any event loop, and
+    needs no closing: each loop's connections are closed at the end of its `asyncio.run`.
 
     Args:
         provider: The service, such as `providers.userbot()` or `Provider("acme", Rate(100))`.
@@ -95,30 +99,33 @@ class Session(Verbs):
         self._origin, self._send = self._dispatcher.origin, self._dispatcher.send
         gateway = AiohttpGateway(base, self._signer, self._open_http, self._send)
         self._reuse = Reuse(self._origin, gateway, cache)
-        self._http, self._http_options = http, None if http else http_options
-        self._jobs: JobTracker | None = None
-        self._closed = False
+        self._given_http, self._http_options = http, http_options
+        self._cookies: AbstractCookieJar | None = None  # they pass from one loop to the next
+        self._http = PerLoop(self._make_http, self._close_http)
+        self._jobs = PerLoop(lambda: JobTracker(self._origin, self._fetch), self._close_jobs)
+        self._closed_on: WeakSet[AbstractEventLoop] = WeakSet()
 
     async def __aenter__(self) -> Self:
-        self._closed = False
+        self._closed_on.discard(get_running_loop())
         return self
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
     async def aclose(self) -> None:
-        """Waiting calls raise `RuntimeError`. Running jobs are logged, and keep their slots."""
+        """Close it on the running loop, where waiting calls raise `RuntimeError`.
+
+        Running jobs are logged, and keep their slots.
+        """
         with anyio.CancelScope(shield=True):  # a submit on the wire must still get its job's id
             try:
-                if self._jobs is not None:  # it takes no more jobs, but still sends for its own
-                    await self._jobs.close()
+                await self._jobs.aclose()  # it takes no more jobs, but still sends for its own
             finally:
-                self._closed, self._jobs, self._dispatcher.silence = True, None, SilenceWatch()
+                self._closed_on.add(get_running_loop())
+                self._cookies = None
                 self._client.close()
                 await self._reuse.close()
-                if self._http and self._http_options is not None:
-                    http, self._http = self._http, None
-                    await http.close()
+                await self._http.aclose()
             await self._client.flush()
 
     close = aclose
@@ -264,19 +271,33 @@ class Session(Verbs):
 
     def _tracker(self) -> JobTracker:
         self._open_http()
-        if self._jobs is None:
-            self._jobs = JobTracker(self._origin, self._fetch)
-        return self._jobs
+        return self._jobs.get()
 
     def _open_http(self) -> ClientSession:
-        if self._closed:
+        if self._closed_on and get_running_loop() in self._closed_on:
             raise closed()
-        if self._http is None:
-            options: dict[str, Any] = dict(self._http_options or {})
-            if "connector" not in options:
-                options["connector"] = internals.Connector()
-            self._http = ClientSession(**options)
-        return self._http
+        return self._given_http or self._http.get()
+
+    def _make_http(self) -> ClientSession:
+        options: dict[str, Any] = dict(self._http_options)
+        if "connector" not in options:
+            options["connector"] = internals.Connector()
+        if self._cookies is not None:
+            options.update(cookie_jar=self._cookies, cookies=None)
+        http = ClientSession(**options)
+        self._cookies = http.cookie_jar
+        return http
+
+    # These two also run when a loop ends with the session open.
+
+    async def _close_http(self, http: ClientSession) -> None:
+        self._client.close()
+        await http.close()
+        await self._client.flush()
+
+    async def _close_jobs(self, jobs: JobTracker) -> None:
+        await jobs.close()
+        await self._client.flush()
 
     async def _fetch(
         self,

@@ -45,8 +45,7 @@ class Attempt:
 
     def still_arriving(self) -> None:
         """The caller gets the response before its body has ended."""
-        self._origin.downloads.add(self.finish)
-        self._loop = get_running_loop()
+        self._loop = self._origin.downloads[self.finish] = get_running_loop()
 
     def abandoned(self) -> None:
         """The response was collected unread. The collector may have interrupted the store."""
@@ -66,7 +65,7 @@ class Attempt:
     def _settle(self, complete: bool, charged: Sequence[float] | None) -> None:
         origin, grant = self._origin, self.grant
         if origin.downloads:
-            origin.downloads.discard(self.finish)
+            origin.downloads.pop(self.finish, None)
         try:
             if self.reader:
                 charged = self._read_usage(self.reader, complete)

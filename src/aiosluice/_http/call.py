@@ -19,7 +19,7 @@ from .attempt import Attempt
 from .failure import Failure
 from .judging import opening_to_examine, read_failure
 from .options import CallOptions
-from .origin import Origin, closed
+from .origin import Origin
 from .pricing import Pricing
 from .retrier import Retrier
 from .sender import IDEMPOTENT, Sender
@@ -48,7 +48,7 @@ class Call(Generic[R]):
         self.max_wait = options.max_wait  # what is left of it
         self._sent = redirected  # some attempt has left
         self._took_effect = False  # some attempt may have
-        self._rank, self._closings = next_rank(), origin.closings
+        self._rank = self._first_rank = next_rank()
         self._retrier: Retrier | None = None  # made at the first failure
 
     @property
@@ -290,5 +290,4 @@ class Call(Generic[R]):
             self.max_wait = max(0, self.max_wait - seconds)
 
     def _check_open(self) -> None:
-        if self._origin.closings != self._closings:
-            raise closed()
+        self._origin.check_open(self._first_rank)

@@ -63,7 +63,7 @@ class Client:
         self.provider, self._own = changed, own
 
     def close(self) -> None:
-        """End the calls under way. Later ones are served as usual."""
+        """End the calls under way on the running loop. Later ones are served as usual."""
         for origin in (*self.origins.values(), *self._foreign.values()):
             origin.close()
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import inf
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 from yarl import URL
 
 from .._core.limits import Limit
 from .._core.recent import Recent
 from .._core.runtime import log
-from .._limiter import LONGEST_PAUSE, LimiterOptions, Server, ServerLimiter, Status
+from .._limiter import LONGEST_PAUSE, LimiterOptions, Server, ServerLimiter, Status, next_rank
 from ..providers import Provider, Retry, Tokens
 from ..providers._estimator import Estimator
 from ..providers._fitting import Fit
@@ -68,8 +70,11 @@ class Origin:
         self.limiter = ServerLimiter(provider.limits, store, name, server, options, own)
         self.history = store.in_process((History, name), History)
         self.endpoint = lru_cache(256)((rules or Tokens()).endpoint)
-        self.closings = 0  # a call may go on only while this is what it was when the call began
-        self.downloads: set[Callable[[], None]] = set()  # each ends a reply that is still arriving
+        # For each loop that it was closed on, the rank below which calls may not go on.
+        self._closed_at: WeakKeyDictionary[AbstractEventLoop, int] = WeakKeyDictionary()
+        self._last_closed_at = 0  # the highest of those
+        # Each ends a reply that is still arriving.
+        self.downloads: dict[Callable[[], None], AbstractEventLoop] = {}
         self._describe(provider)
 
     def set_limits(self, provider: Provider, own: Sequence[Limit]) -> None:
@@ -95,11 +100,20 @@ class Origin:
         return replace(status, repeats=history.repeats, repeated_tokens=history.repeated_tokens)
 
     def close(self) -> None:
-        """Fail the calls that wait, and free the slots of replies that were never read out."""
-        self.closings += 1
+        """On the running loop: fail the calls that wait, and free the slots of unread replies."""
+        loop = get_running_loop()
+        self._closed_at[loop] = self._last_closed_at = next_rank()
         self.limiter.interrupt(closed)
-        for finish in list(self.downloads):
-            finish()
+        for finish, its_loop in self.downloads.copy().items():
+            if its_loop is loop or its_loop.is_closed():
+                finish()
+
+    def check_open(self, began_at: int) -> None:
+        """Raise if it has been closed on the running loop since a call took this rank."""
+        if began_at < self._last_closed_at and began_at < self._closed_at.get(
+            get_running_loop(), 0
+        ):
+            raise closed()
 
     def count_was_lost(self) -> bool:
         """Whether the store lost its data so lately that it may have forgotten our own spending."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from asyncio import Task, current_task, get_running_loop
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from threading import get_ident
 from typing import Any, ParamSpec, Self, TypeVar
 
+from .._core import bridge
 from .._core.errors import SluiceError
 from .._core.events import Hook
 from .._core.limits import Limit, Scope, check_number
@@ -16,6 +16,7 @@ from .._core.runtime import running_loop
 from ..stores import MemoryStore, SharedStore, StoreLike, open_store
 from .ambient import ambient_options
 from .base import BaseLimiter, LimiterOptions, check_limits
+from .decorator import gated
 from .local import Pace
 from .scheduler import Scheduler
 from .tenants import Charge
@@ -32,7 +33,8 @@ _NEW, _WAITING, _OPEN, _CLOSED = range(4)
 class Permit:
     """Permission to make one call, from `Limiter.reserve`.
 
-    Entering it with `async with` waits for room. Leaving it gives back its slots.
+    Entering it waits for room: `async with` in a coroutine, or `with` to block the thread.
+    Leaving it gives back its slots.
     """
 
     __slots__ = ("_charge", "_limiter", "_max_wait", "_reservation", "_scheduler", "_state")
@@ -90,6 +92,13 @@ class Permit:
                 if scheduler.waiters:
                     scheduler.wake(quotas)
 
+    def __enter__(self) -> Self:
+        return bridge.run(self.__aenter__())
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if self._reservation.quotas.closing:
+            bridge.run_cleanup(self.__aexit__(None, None, None))
+
     def settle(
         self,
         *,
@@ -100,7 +109,7 @@ class Permit:
         """Say what the call really used. Units left out stay as they are.
 
         What was not used is free at once. What was used above the reservation counts from now.
-        The last settlement stands, even if it is made after the `async with` block.
+        The last settlement stands, even if it is made after the permit's block.
         """
         if self._state < _OPEN:
             raise RuntimeError("a permit can be settled only once it has been entered")
@@ -119,8 +128,8 @@ class Permit:
 class Limiter(BaseLimiter):
     """Admits calls, in order, when every one of its limits has room.
 
-    Use `reserve` to give a call's cost and scope. `async with limiter` and the decorator `@limiter`
-    pay the default cost.
+    Use `reserve` to give a call's cost and scope. `async with limiter`, `with limiter` and the
+    decorator `@limiter` pay the default cost. Threads and tasks may use one limiter together.
 
     Args:
         limits: Any number of `Rate` and `Slots`.
@@ -156,6 +165,7 @@ class Limiter(BaseLimiter):
         options = LimiterOptions(headroom, margin, pace, max_queue, on_event, weights)
         super().__init__(limits, opened, name or "limiter", options)
         self._entered: dict[Task[Any] | None, list[Permit]] = {}  # through `async with limiter`
+        self._held: dict[Permit, int] = {}  # through `with limiter`, and by which thread
 
     def set_limits(self, *limits: Limit) -> None:
         """Replace the limits while calls run. Waiting calls follow the new ones at once.
@@ -183,7 +193,7 @@ class Limiter(BaseLimiter):
         max_wait: float | None = None,
         background: bool | None = None,
     ) -> Permit:
-        """A permit for one call, to be entered with `async with`.
+        """A permit for one call, to be entered with `async with` or `with`.
 
         Args:
             requests, tokens, cost: What the call may use. `cost` maps other units to amounts.
@@ -245,19 +255,29 @@ class Limiter(BaseLimiter):
         tasks = [task for task in list(self._entered) if task]
         return max(tasks, key=lambda task: (task.get_loop() is loop, task.done()), default=None)
 
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, T]]
-    ) -> Callable[P, Coroutine[Any, Any, T]]:
-        """Decorate a coroutine function, so that each call pays the default cost."""
-        if inspect.isasyncgenfunction(function) or not callable(function):
-            raise TypeError(f"@limiter decorates a coroutine function, not {function!r}")
+    def __enter__(self) -> Permit:
+        permit = self.reserve().__enter__()
+        if self._must_close:
+            self._held[permit] = get_ident()
+        return permit
 
-        @functools.wraps(function)
-        async def gated(*args: P.args, **kwargs: P.kwargs) -> T:
-            async with self.reserve():
-                return await function(*args, **kwargs)
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        """End this thread's innermost block. A generator's may have begun on another thread."""
+        while held := self._held.copy():
+            ours = (permit for permit in reversed(held) if held[permit] == get_ident())
+            permit = next(ours, None) or next(iter(held))
+            if self._held.pop(permit, None) is not None:  # unless another thread has just ended it
+                return permit.__exit__(kind, error, trace)
+        return None
 
-        return gated
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        """Decorate a function, so that each call pays the default cost.
+
+        A coroutine function's calls await their turn. A plain function's block their thread.
+        """
+        return gated(
+            function, self.reserve, dict.fromkeys({limit.unit for limit in self._limits}, 0)
+        )
 
 
 def _must_close(limits: Sequence[Limit]) -> bool:

@@ -24,7 +24,7 @@ class Reuse:
     def __init__(self, origin: Origin, gateway: Gateway, cache: Cache | None) -> None:
         self._origin, self._gateway = origin, gateway
         self._entries, self._replies = entries_of(cache), ReplyCache.of(cache)
-        self._lanes: dict[Hashable, Lane] = {}  # only those that have work
+        self._lanes: dict[tuple[Hashable, ...], Lane] = {}  # those with work, by loop first
 
     async def fetch(
         self,
@@ -64,8 +64,10 @@ class Reuse:
         return order.vector(texts) if isinstance(texts, str) else order.vectors(listed)
 
     async def close(self) -> None:
-        """Fail the `embed` calls that are under way."""
-        if tasks := [task for lane in list(self._lanes.values()) for task in lane.close()]:
+        """Fail the `embed` calls that are under way on the running loop."""
+        loop = asyncio.get_running_loop()
+        lanes = [lane for name, lane in self._lanes.copy().items() if name[0] is loop]
+        if tasks := [task for lane in lanes for task in lane.close()]:
             await asyncio.wait(tasks)
 
     def _lane(

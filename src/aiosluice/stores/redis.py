@@ -18,7 +18,7 @@ try:
 except ImportError as error:
     raise ImportError("a Redis store needs the `redis` extra of aiosluice") from error
 
-from .._core import feedback
+from .._core import bridge, feedback
 from .._core.errors import StoreUnavailable
 from .._core.meter import Learned, MeterState
 from .._core.quota import Denied, MeterId, Quota, Quotas, Seen
@@ -143,12 +143,16 @@ class RedisStore(SharedStore):
                 await client.aclose()
 
     def _new_client(self) -> Redis | None:
-        """None if the caller's client will do. After a fork, its sockets are the parent's."""
+        """None if the caller's client will do.
+
+        Its sockets are the parent's after a fork, and never those of the blocking callers' loop.
+        """
         if isinstance(self._server, str):
             client: Redis = Redis.from_url(self._server)
             return client
         pool: Any = getattr(self._server, "connection_pool", None)
-        if self._pid == os.getpid() or type(pool) not in (ConnectionPool, BlockingConnectionPool):
+        usable = self._pid == os.getpid() and not bridge.is_running()
+        if usable or type(pool) not in (ConnectionPool, BlockingConnectionPool):
             return None
         return Redis.from_pool(
             ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs)
