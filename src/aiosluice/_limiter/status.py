@@ -29,8 +29,8 @@ SORT_PAGE = 5000  # rows
 _ORDER = attrgetter("scope", "unit", "per")
 
 
-# It acts as a frozen dataclass. But the collector does not track a `Struct` like this one, so making
-# many rows cannot start a full collection, which would block the loop.
+# It acts as a frozen dataclass. But the collector does not track a `Struct` like this one, so
+# making many rows cannot start a full collection, which would block the loop.
 @dataclass(init=False, repr=False, eq=False, match_args=False)
 class LimitStatus(Struct, gc=False):
     """One limit in one scope. Waiters are those of this process."""
