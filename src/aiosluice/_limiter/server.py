@@ -25,7 +25,7 @@ from .messages import too_long
 from .quotas import Server
 from .scheduler import Scheduler
 from .units import Units
-from .waiter import LONGEST_PAUSE, Outcome, Price, QueueLimit, TurnedAway, Waiter
+from .waiter import LONGEST_PAUSE, Admission, Price, QueueLimit, TurnedAway, Waiter
 
 CROWD = 10  # waiting calls
 QUICK, QUICK_SHARE = 0.25, 0.05  # a round trip that doubling can afford: seconds, and of a window
@@ -120,7 +120,7 @@ class ServerLimiter(BaseLimiter):
     def waiter(self, demand: Demand, rank: int, max_wait: float | None, retry: bool) -> Waiter:
         """A waiter that has yet to join the scheduler. `end_wait` must follow."""
         loop, limit = get_running_loop(), None if retry else demand.queue_limit
-        future: Future[Outcome] = loop.create_future()
+        future: Future[Admission] = loop.create_future()
         waiter = Waiter(
             demand.reservation, demand.local, rank, max_wait, limit, future, loop.time()
         )
