@@ -32,7 +32,7 @@ async def first_to_fit(
         return [grant, *outcomes[1:]]
     over: Future[None] = loop.create_future()
     waiters: list[Waiter] = []
-    siblings: dict[Scheduler, list[Waiter]] = {}
+    by_scheduler: dict[Scheduler, list[Waiter]] = {}
 
     def end() -> None:
         if not over.done():
@@ -47,10 +47,10 @@ async def first_to_fit(
         for limiter, demand, rank in candidates:
             waiter = limiter.waiter(demand, rank, max_wait, retry)
             waiter.future.add_done_callback(decided)
-            waiter.siblings = siblings.setdefault(limiter.scheduler(), [])
-            waiter.siblings.append(waiter)
+            waiter.candidates = by_scheduler.setdefault(limiter.scheduler(), [])
+            waiter.candidates.append(waiter)
             waiters.append(waiter)
-        for scheduler, together in siblings.items():
+        for scheduler, together in by_scheduler.items():
             if not any(map(_has_grant, waiters)):
                 scheduler.join(together[0])
         await over

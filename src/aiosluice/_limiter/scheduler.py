@@ -31,7 +31,7 @@ from .queues import Queues
 from .shedding import Shedding, turned_away
 from .starvation import Claim
 from .tenants import Charge, Tenants
-from .waiter import LONGEST_PAUSE, Block, Outcome, Terms, TurnedAway, Waiter, next_rank
+from .waiter import LONGEST_PAUSE, Admission, Block, Terms, TurnedAway, Waiter, next_rank
 
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
 
@@ -81,7 +81,7 @@ class Scheduler(ABC):
         return self._queues.blocks.keys().isdisjoint(keys)
 
     def join(self, waiter: Waiter) -> None:
-        """Put a waiter in line, with its siblings. Their futures will give the outcomes."""
+        """Put a waiter in line, with its call's other candidates. Each one's future will answer."""
         self._change(self._join, waiter)
 
     def leave(self, waiter: Waiter) -> None:
@@ -178,7 +178,7 @@ class Scheduler(ABC):
     # The steps of a waiter's life, in order.
 
     def _join(self, first: Waiter) -> None:
-        waiters, loop = first.siblings or (first,), first.future.get_loop()
+        waiters, loop = first.candidates or (first,), first.future.get_loop()
         self._alarm.include(loop)
         for waiter in waiters:
             self._enqueue(waiter)
@@ -219,9 +219,9 @@ class Scheduler(ABC):
             limit.confirm()
         if waiter.line:
             self._tenants.note_grant(waiter, self._now)
-        for sibling in waiter.siblings or ():
-            if sibling is not waiter and waiter in self.waiters:
-                self._finish(sibling, None)
+        for candidate in waiter.candidates or ():
+            if candidate is not waiter and waiter in self.waiters:
+                self._finish(candidate, None)
         waiter.granted = self._finish(waiter, waiter.reservation)
         if not waiter.granted:
             self._give_back(waiter)
@@ -318,7 +318,7 @@ class Scheduler(ABC):
             self._tenants.correct(waiter.charge, [0] * len(waiter.reservation.reserved))
         self._unblock(waiter.quotas())
 
-    def _finish(self, waiter: Waiter, outcome: Outcome | Exception | None) -> bool:
+    def _finish(self, waiter: Waiter, outcome: Admission | Exception | None) -> bool:
         """Take a waiter out of line. True if its call has been given the outcome."""
         if waiter not in self.waiters:
             return False

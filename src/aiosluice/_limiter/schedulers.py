@@ -45,8 +45,8 @@ class MemoryScheduler(Scheduler):
 class SharedScheduler(Scheduler):
     """One for each store and event loop. Its batcher fetches offers and brings back decisions.
 
-    While a waiter is with the batcher, it and its siblings are hidden in the queues. Its claim goes
-    to the store with each offer.
+    While a waiter is with the batcher, all its call's candidates are hidden in the queues. Its
+    claim goes to the store with each offer.
     """
 
     def __init__(self, store: SharedStore, loop: AbstractEventLoop) -> None:
@@ -60,7 +60,7 @@ class SharedScheduler(Scheduler):
         await self._batcher.flush()
 
     def _is_offered(self, waiter: Waiter) -> bool:
-        return any(each.reservation in self._offered for each in waiter.siblings or (waiter,))
+        return any(each.reservation in self._offered for each in waiter.candidates or (waiter,))
 
     def _serve(self) -> None:
         self._shed_new()
@@ -101,10 +101,10 @@ class SharedScheduler(Scheduler):
             self._offered[waiter.reservation] = waiter
             if waiter.line:  # now, so that the rest of the batch is in a fair order
                 self._tenants.charge(waiter)
-            for sibling in waiter.siblings or (waiter,):
-                self._queues.hide(sibling)
-                if sibling.line:
-                    self._tenants.hidden(sibling)
+            for candidate in waiter.candidates or (waiter,):
+                self._queues.hide(candidate)
+                if candidate.line:
+                    self._tenants.hidden(candidate)
         blocks = len(self._queues.blocks) + len(offers)  # at most, once these are decided
         self.poll_interval = max(POLL, blocks * POLL_PER_CERTAIN_WAIT)
 
@@ -118,9 +118,9 @@ class SharedScheduler(Scheduler):
             give_back_all(waiter.local)
             if waiter.charge:
                 self._tenants.refund(waiter)
-            for sibling in waiter.siblings or (waiter,):
-                if sibling in self.waiters:
-                    self._show(sibling)
+            for candidate in waiter.candidates or (waiter,):
+                if candidate in self.waiters:
+                    self._show(candidate)
             if isinstance(decision, Denied) and reservation.quotas is quotas:
                 denials.append((waiter, decision))
         for waiter, denied in denials:

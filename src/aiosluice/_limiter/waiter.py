@@ -31,7 +31,7 @@ class TurnedAway(NamedTuple):
     wait: float  # the likely wait that was left
 
 
-Outcome = Reservation | TurnedAway
+Admission = Reservation | TurnedAway
 
 
 class QueueLimit(NamedTuple):
@@ -53,7 +53,7 @@ class Terms:
 class Waiter:
     """A reservation in line. Lower ranks go first, and background calls after all others.
 
-    A call with several candidates has a waiter for each, all with the same `siblings`. The first
+    A call that may go to any of several targets has a waiter for each, its `candidates`. The first
     to be granted takes the rest out of line.
     """
 
@@ -61,6 +61,7 @@ class Waiter:
         "allowed_to_wait",
         "arrival",
         "block",
+        "candidates",
         "charge",
         "claim",
         "deadline",
@@ -76,7 +77,6 @@ class Waiter:
         "queue_limit",
         "rank",
         "reservation",
-        "siblings",
         "since",
         "starvation",
         "timer",
@@ -95,7 +95,7 @@ class Waiter:
         rank: int,
         max_wait: float | None,
         queue_limit: QueueLimit | None,
-        future: Future[Outcome],
+        future: Future[Admission],
         now: float,
     ) -> None:
         self.reservation = reservation
@@ -107,7 +107,7 @@ class Waiter:
         self.since = now
         self.deadline = inf if max_wait is None else now + max_wait
         self.price: Price | None = None  # gives its amounts anew just before each offer
-        self.siblings: list[Waiter] | None = None  # itself included
+        self.candidates: list[Waiter] | None = None  # itself included
         self.line: Any = None  # this and the next belong to `tenants.py`
         self.charge: Any = None
         self.allowed_to_wait = False  # it has been found unable to go at once, and not shed
@@ -123,8 +123,8 @@ class Waiter:
 
     @property
     def call(self) -> Waiter:
-        """The same for all its siblings."""
-        return self.siblings[0] if self.siblings else self
+        """Stands for the call: the same for all of its candidates."""
+        return self.candidates[0] if self.candidates else self
 
     def quotas(self) -> tuple[Quota, ...]:
         """Those that it needs, and so may have to wait for."""
@@ -144,7 +144,7 @@ class Waiter:
             return None
         return self.starvation.note(denied, self.reservation, now)
 
-    def resume(self, outcome: Outcome | Exception | None) -> bool:
+    def resume(self, outcome: Admission | Exception | None) -> bool:
         """Stop its timer and give the call any outcome. False if the call is not listening."""
         future = self.future
         if (loop := future.get_loop()) is not running_loop():
