@@ -10,9 +10,9 @@ from .._core.quota import MeterId, Quota, Quotas, Reservation, Seen
 from .._core.runtime import clock
 from .._core.traffic import Sample
 from ..stores._base import Counts
+from .contests import Charge
 from .local import LocalLimit
 from .scheduler import Scheduler
-from .tenants import Charge
 from .waiter import LONGEST_PAUSE
 
 UNKNOWN_RESET = 60.0  # assumed if a server says what remains, and nobody says until when

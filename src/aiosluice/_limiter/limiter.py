@@ -16,10 +16,10 @@ from .._core.runtime import running_loop
 from ..stores import MemoryStore, SharedStore, StoreLike, open_store
 from .ambient import ambient_options
 from .base import BaseLimiter, LimiterOptions, check_limits
+from .contests import Charge
 from .decorator import gated
 from .local import Pace
 from .scheduler import Scheduler
-from .tenants import Charge
 from .units import ONE
 from .waiter import Waiter, next_rank
 
@@ -58,6 +58,7 @@ class Permit:
             take is None
             or limiter._local
             or (scheduler.waiters and not scheduler.is_clear(quotas.budget, quotas.keys))
+            or (quotas.scope.tenant is not None and scheduler.is_scarce(quotas.budget, now))
             or take(reservation, now) is not None
         ):
             self._state, future = _WAITING, loop.create_future()

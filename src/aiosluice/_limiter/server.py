@@ -106,6 +106,9 @@ class ServerLimiter(BaseLimiter):
         if scheduler.waiters and not scheduler.is_clear(self.name, demand.keys()):
             return None
         now = get_running_loop().time()
+        is_tenants = reservation.quotas.scope.tenant is not None
+        if is_tenants and scheduler.is_scarce(self.name, now):
+            return None
         if take_all(local, now, scheduler.wake):
             return None
         if self._take(reservation, now):
@@ -113,7 +116,6 @@ class ServerLimiter(BaseLimiter):
             return None
         for limit in local:
             limit.confirm()
-        is_tenants = reservation.quotas.scope.tenant is not None
         charge = scheduler.note_use(reservation, now) if is_tenants else None
         return Grant(scheduler, reservation, local, self._server.late_windows, now, charge)
 
