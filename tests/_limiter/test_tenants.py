@@ -42,8 +42,8 @@ async def order_served(limiter, calls):
     return served
 
 
-async def shares(limiter, seconds, **tenants):
-    """Each tenant keeps 30 calls of (reserved, used) tokens waiting. Gives its part of the use."""
+async def shares(limiter, seconds, callers=30, **tenants):
+    """Each tenant's callers make calls of (reserved, used) tokens. Gives its part of the use."""
     spent = Counter()
 
     async def caller(tenant, reserved, really):
@@ -51,7 +51,7 @@ async def shares(limiter, seconds, **tenants):
             await admit(limiter, 0.5, really, tokens=reserved, tenant=tenant)
             spent[tenant] += really
 
-    tasks = [await start(caller(t, *sizes)) for _ in range(30) for t, sizes in tenants.items()]
+    tasks = [await start(caller(t, *sizes)) for _ in range(callers) for t, sizes in tenants.items()]
     await asyncio.sleep(59)
     spent.clear()  # the first to call took the first window, as nobody else was waiting
     await asyncio.sleep(seconds)
@@ -176,6 +176,50 @@ async def test_a_flood_leaves_room_for_tenants_that_call_now_and_then():
     assert sorted(waits)[37] < 1
     assert max(await flood) < 661
     assert busiest(await flood, 60) <= 100
+
+
+@virtual
+@pytest.mark.parametrize(("workers", "size"), [(1, 700), (3, 300), (20, 50)])
+async def test_a_flood_from_a_few_workers_leaves_room_too(workers, size):
+    limiter, waits, served = Limiter(TOKENS, margin=0), [], []
+
+    async def worker():
+        while now() < 600:
+            served.append(await admit(limiter, 0.5, tokens=size, tenant="flood"))
+
+    await admit(limiter, tokens=40, tenant="t0")
+    flood = asyncio.gather(*(worker() for _ in range(workers)))
+    await asyncio.sleep(65)
+    for number in range(70):
+        await asyncio.sleep(7)
+        waits.append(-now() + await admit(limiter, tokens=40, tenant=f"t{number % 4}"))
+    await flood
+    assert max(waits) < 1
+    assert size * sum(at < 600 for at in served) > 90_000
+
+
+@virtual
+async def test_room_is_not_kept_in_a_window_that_has_never_been_full():
+    limiter = Limiter(Rate(100))
+    for tenant in ["other"] + ["busy"] * 99:
+        await admit(limiter, tenant=tenant)
+    assert now() == 0
+
+
+@virtual
+async def test_a_tenant_with_few_small_calls_at_a_time_gets_its_share():
+    parts, total = await shares(Limiter(TOKENS), 600, 3, small=(30, 30), large=(800, 800))
+    assert parts["small"] == pytest.approx(0.5, abs=0.04)
+    assert total > 93_000
+
+
+@virtual
+async def test_an_absurd_settlement_holds_up_only_one_window():
+    limiter = Limiter(TOKENS, margin=0)
+    await admit(limiter, tokens=10_000)
+    calls = [admit(limiter, 0, 1e305, tokens=6000, tenant="a")]
+    calls += [admit(limiter, tokens=6000, tenant=tenant) for tenant in "ab"]
+    assert await asyncio.gather(*calls) == [about(60), about(180), about(120)]
 
 
 @virtual

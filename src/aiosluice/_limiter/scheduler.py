@@ -26,11 +26,12 @@ from .._core.quota import Denied, MeterId, Quota, Reservation
 from .._core.runtime import clock, fork_aware
 from ..stores._base import Counts
 from .alarm import Alarm
+from .contests import Charge
 from .local import take_all
 from .queues import Queues
 from .shedding import Shedding, turned_away
 from .starvation import Claim
-from .tenants import Charge, Tenants
+from .tenants import Tenants
 from .waiter import LONGEST_PAUSE, Admission, Block, Terms, TurnedAway, Waiter, next_rank
 
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
@@ -79,6 +80,10 @@ class Scheduler(ABC):
         if self._changing or budget in self._tenants.budgets:
             return False
         return self._queues.blocks.keys().isdisjoint(keys)
+
+    def is_scarce(self, budget: str, now: float) -> bool:
+        """Whether a tenant's call must join even an empty line, as room may be kept for others."""
+        return now < self._tenants.budgets.get(budget, -inf)
 
     def join(self, waiter: Waiter) -> None:
         """Put a waiter in line, with its call's other candidates. Each one's future will answer."""
@@ -365,7 +370,7 @@ class Scheduler(ABC):
 
     def _begin_tenants(self, budget: str) -> None:
         if budget not in self._tenants.budgets:
-            self._tenants.budgets.add(budget)
+            self._tenants.budgets[budget] = -inf
             self._requeue_all(lambda reservation: reservation.quotas.budget == budget)
 
     def _follow(self, old: Terms) -> None:

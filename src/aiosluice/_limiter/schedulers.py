@@ -100,7 +100,7 @@ class SharedScheduler(Scheduler):
             offers.append(Offer(waiter.reservation, waiter.claim.quotas if waiter.claim else ()))
             self._offered[waiter.reservation] = waiter
             if waiter.line:  # now, so that the rest of the batch is in a fair order
-                self._tenants.charge(waiter)
+                self._tenants.charge(waiter, self._now)
             for candidate in waiter.candidates or (waiter,):
                 self._queues.hide(candidate)
                 if candidate.line:

@@ -1,26 +1,33 @@
-"""Keeps a flood from taking a whole window at once, while other tenants are making a few calls.
+"""Keeps a flood from taking a whole window at once, while other tenants have few calls.
 
 Being first in line does not help a call if the window is full for the next 50 seconds. So a flood
-gets the last part of a window only as time passes: it leaves what the others could need until its
-own calls begin to expire. What they do not take is the flood's a moment later, so little is lost.
+gets the last part of a scarce window only as time passes: it leaves what the others could need
+until its own calls begin to expire. What they do not take is the flood's a moment later, so little
+is lost.
+
+A *light* tenant is one whose last call left it with none waiting. A *flood* has a long backlog, or
+holds much of the window, as a few workers with large calls do. Room is kept only for the light
+tenants that hold less of the window than the flood, for their weights.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
 
 from .._core.meter import EPSILON
 from .._core.quota import Quota
 
-CELLS = 60  # to a window
-REMEMBERED = 8  # light tenants
-LIGHT_FOR = 2  # windows for which a tenant is expected to call again
-LARGEST_SPARE = 0.02  # of the limit: the most that stands idle, so that one light call fits at once
-# A flood might never go if it were held for a call of over this part of the limit, or for light
-# tenants that take as much.
-TOO_MUCH = 0.5
+CELLS, TENANT_CELLS = 60, 12  # to a window: in the tally of all tenants, and in that of each
+MOST_TENANTS, MOST_LIGHT = 64, 8  # that are remembered; the latest to call
+LIGHT_FOR = 2  # windows for which a light tenant is expected to call again
+GROWTH = 2  # light tenants may need this many times what they hold
+# The rest are parts of the limit.
+HEAVY = 0.2  # a tenant that holds more is a flood, even with no backlog
+LARGEST_SPARE = 0.02  # the most that stands idle, so that one light call fits at once
+LARGEST_HELD = 0.5  # a larger call might never go if it were held
 
 
 @dataclass(slots=True)
@@ -29,59 +36,99 @@ class Cell:
     amount: float = 0
 
 
+class Tally(list[Cell]):
+    """Amounts by when they leave the window, the oldest first."""
+
+    __slots__ = ()
+
+    def add(self, amount: float, expires: float, grain: float, now: float) -> Cell:
+        if not self or expires > self[-1].expires + grain:
+            while self and self[0].expires <= now:
+                del self[0]
+            self.append(Cell(expires))
+        self[-1].amount += amount
+        return self[-1]
+
+    def total(self, now: float) -> float:
+        return sum([cell.amount for cell in self if cell.expires > now])
+
+
+class Tenant(NamedTuple):
+    name: str | None
+    weight: float
+
+
+class LastCall(NamedTuple):
+    at: float
+    amount: float
+
+
 class WindowUse:
-    """What this process has granted of one window to tenants, and which of them had no backlog."""
+    """What this process has granted of one window, and to which tenants."""
 
     def __init__(self, quota: Quota) -> None:
         assert quota.per
-        self._span, self._grain = quota.per + quota.margin, quota.per / CELLS
-        self._cells: deque[Cell] = deque()  # the newest first
-        self._light_cells: deque[Cell] = deque()  # the part that went to light tenants
-        self._light: dict[str | None, tuple[float, float]] = {}  # the time and size of a last call
+        self.quota, self._span = quota, quota.per + quota.margin
+        self.limit, self.scarce_until = inf, -inf  # as of its last denial
+        self._all = Tally()
+        self._tallies: dict[Tenant, Tally] = {}  # this and the next have the latest to call last
+        self._light: dict[Tenant, LastCall] = {}
 
-    def add(self, amount: float, now: float) -> Cell:
-        return self._add(self._cells, amount, now)
+    def add(self, tenant: Tenant, amount: float, now: float) -> tuple[Cell, Cell]:
+        """Gives the cells that count the amount, so that it can be corrected."""
+        tally = self._tallies[tenant] = self._tallies.pop(tenant, Tally())
+        if len(self._tallies) > MOST_TENANTS:
+            self._forget_some(now)
+        span = self._span
+        return (
+            self._all.add(amount, now + span, span / CELLS, now),
+            tally.add(amount, now + span, span / TENANT_CELLS, now),
+        )
 
-    def add_light(self, amount: float, now: float) -> Cell:
-        """The call that was just added is a light tenant's, and others are waiting."""
-        return self._add(self._light_cells, amount, now)
+    def _forget_some(self, now: float) -> None:
+        """Keep the latest tenants, and of the others the one that holds most."""
+        older = list(self._tallies)[:-MOST_LIGHT]
+        older.remove(max(older, key=lambda tenant: self._tallies[tenant].total(now)))
+        for tenant in older:
+            del self._tallies[tenant]
 
-    def note_light(self, tenant: str | None, amount: float, now: float) -> None:
+    def note_call(self, tenant: Tenant, amount: float, now: float, *, is_light: bool) -> None:
         self._light.pop(tenant, None)
-        self._light[tenant] = now, amount
-        if len(self._light) > REMEMBERED:
-            del self._light[next(iter(self._light))]
-
-    def _add(self, cells: deque[Cell], amount: float, now: float) -> Cell:
-        if not cells or now + self._span > cells[0].expires + self._grain:
-            while cells and cells[-1].expires <= now:
-                cells.pop()
-            cells.appendleft(Cell(now + self._span))
-        cells[0].amount += amount
-        return cells[0]
+        if is_light:
+            self._light[tenant] = LastCall(now, amount)
+            if len(self._light) > MOST_LIGHT:
+                del self._light[next(iter(self._light))]
 
     def wait(
-        self,
-        amount: float,
-        limit: float,
-        headroom: float,
-        floods: Callable[[str | None], bool],
-        now: float,
+        self, tenant: Tenant, amount: float, headroom: float, now: float, *, has_backlog: bool
     ) -> float:
-        """For how long a flood's call is held, before it is looked at again. 0 if it may go."""
-        since = now - LIGHT_FOR * self._span
-        sizes = [
-            size for name, (at, size) in self._light.items() if at > since and not floods(name)
-        ]
-        if not (sizes and headroom) or amount > TOO_MUCH * limit:
+        """For how long a call is held, before it is looked at again. 0 if it may go."""
+        limit, held = self.limit, self._held_by([tenant], now)
+        if not (has_backlog or held > HEAVY * limit) or amount > LARGEST_HELD * limit:
             return 0
-        spare = min(sizes[-1], LARGEST_SPARE * limit // 1)
-        rate = headroom * limit / self._span  # at which the others may need room
-        over, wait = amount + spare - limit, 0.0
-        for cell in self._cells:  # until each expires, the window holds it and all newer ones
+        others = [
+            other
+            for other, last in self._light.items()
+            if other != tenant
+            and last.at > now - LIGHT_FOR * self._span
+            and self._held_by([other], now) / other.weight < (held + amount) / tenant.weight
+        ]
+        if not others:
+            return 0
+        weight = sum(other.weight for other in others)
+        their_share = limit * weight / (weight + tenant.weight)
+        kept = max(headroom * limit, min(GROWTH * self._held_by(others, now), their_share))
+        spare = min(self._light[others[-1]].amount, LARGEST_SPARE * limit // 1)
+        return self._until_room(amount + spare, min(kept, limit - 2 * (amount + spare)), now)
+
+    def _until_room(self, amount: float, kept: float, now: float) -> float:
+        """Until `amount` fits, if others may need `kept` at an even pace over each window."""
+        rate, over, wait = max(kept, EPSILON) / self._span, amount - self.limit, 0.0
+        for cell in reversed(self._all):  # until each expires, the window holds it and all newer
             over, left = over + cell.amount, cell.expires - now
             if left > 0 and over + rate * left > EPSILON:
                 wait = max(wait, min(left, left + over / rate))
-        if wait and sum(c.amount for c in self._light_cells if c.expires > now) > TOO_MUCH * limit:
-            return 0
-        return min(wait, self._grain)
+        return min(wait, self._span / CELLS)
+
+    def _held_by(self, tenants: Iterable[Tenant], now: float) -> float:
+        return sum([self._tallies[each].total(now) for each in tenants if each in self._tallies])
