@@ -20,6 +20,9 @@ class Scope(NamedTuple):
     tenant: str | None = None  # whom the caller is serving; the server never learns it
 
 
+# The tenant of calls that no cap may hold up, because all tenants wait for them.
+UNCAPPED = "\0uncapped"
+
 _COUNTED_APART = "key", "model", "account", "tenant"
 
 

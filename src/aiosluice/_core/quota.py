@@ -23,6 +23,11 @@ class MeterId(NamedTuple):
         "server",  # declared by nobody: it holds what a server has said or shown
     ] = "count"
 
+    @property
+    def is_cap(self) -> bool:
+        """Whether it counts one tenant alone. A scope names the tenant last."""
+        return bool(self.scope) and self.scope[-1][0] == "tenant"
+
 
 @dataclass(slots=True, eq=False)
 class Quota:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import inf
 from typing import Any
 
 from .._core.errors import NeverFits
+from .._core.limits import Limit
 from .._core.text import describe, figure
 from ..providers import Endpoint, Provider
 from ..providers._endpoints import CEILINGS, field_at
@@ -23,6 +25,7 @@ def body_too_large(provider: Provider, size: int) -> NeverFits:
 
 def too_many_tokens(
     provider: Provider,
+    own: Sequence[Limit],
     most: float,
     *,
     prompt: int,
@@ -35,8 +38,11 @@ def too_many_tokens(
     """`ceiling` is that of all the choices together, and `field` is where a call sets it."""
     assert provider.tokens
     needed = provider.tokens.reserve(prompt, ceiling).get("tokens", 0)
-    limits = (limit for limit in provider.limits if limit.unit == "tokens")
-    lowest = min(limits, key=lambda limit: limit.burst or limit.limit, default=None)
+    ours = [limit for limit in own if limit.unit == "tokens" and _size(limit) == most]
+    limits = ours or (limit for limit in provider.limits if limit.unit == "tokens")
+    lowest = min(limits, key=_size, default=None)
+    who = "your own limit" if ours else provider.name
+    whom = " for each tenant" if lowest and "tenant" in lowest.scope else ""
     per = lowest.per if lowest and not lowest.burst else None
     added = needed == prompt + ceiling
     parts = f"({prompt:,} prompt {'+' if added else 'or'} {ceiling:,}"
@@ -46,13 +52,17 @@ def too_many_tokens(
     room = int((most - prompt if added else most) // choices)
     shorten = prompt >= most or room < 1 or fitted
     return NeverFits(
-        f"needs {figure(needed)} tokens {parts}but {provider.name} "
-        f"allows {describe(most, 'tokens', per).replace(' tokens', '')}. "
+        f"needs {figure(needed)} tokens {parts}but {who} "
+        f"allows {describe(most, 'tokens', per).replace(' tokens', '')}{whom}. "
         + ("Shorten the prompt." if shorten else f"Set {field} to {room:,} or less."),
         unit="tokens",
         needed=needed,
         limit=most,
     )
+
+
+def _size(limit: Limit) -> float:
+    return limit.burst or limit.limit
 
 
 def no_ceiling(

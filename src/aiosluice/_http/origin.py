@@ -75,15 +75,15 @@ class Origin:
         self._last_closed_at = 0  # the highest of those
         # Each ends a reply that is still arriving.
         self.downloads: dict[Callable[[], None], AbstractEventLoop] = {}
-        self._describe(provider)
+        self._describe(provider, own)
 
     def set_limits(self, provider: Provider, own: Sequence[Limit]) -> None:
         """`provider` differs from the last one only in its limits."""
         self.limiter.set_limits(provider.limits, own)
-        self._describe(provider)
+        self._describe(provider, own)
 
-    def _describe(self, provider: Provider) -> None:
-        self.provider, rules = provider, provider.tokens
+    def _describe(self, provider: Provider, own: Sequence[Limit]) -> None:
+        self.provider, self.own_limits, rules = provider, own, provider.tokens
         self.readings = Readings(provider, self.limiter, self.history.routes, self.history.resets)
         units = self.limiter.units
         self.default_amounts = units.overlay(units.defaults, rules.reserve(0, 0) if rules else {})

@@ -213,6 +213,7 @@ class Pricing:
         given = (f for f in rules.ceiling_fields if ceiling_of(self._body, [f]) == self.ceiling)
         return advice.too_many_tokens(
             self._origin.provider,
+            self._origin.own_limits,
             self._most,
             prompt=prompt,
             ceiling=ceiling,

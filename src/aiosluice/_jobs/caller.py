@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from .._core.limits import UNCAPPED
 from .._http import CallOptions
 
 _POLL_KEYWORDS = ("headers", "ssl", "proxy")
@@ -22,6 +23,11 @@ class Caller(NamedTuple):
     keywords: dict[str, Any]  # the HTTP library's
 
     def for_polls(self) -> Caller:
-        """Polls keep a submit's credentials and route, and nothing else of it."""
+        """Polls keep a submit's credentials and route, and nothing else of it.
+
+        They free slots that every tenant needs, so a tenant's cap does not hold them up.
+        """
         keywords = {name: self.keywords[name] for name in _POLL_KEYWORDS if name in self.keywords}
-        return Caller(self.owner, CallOptions(self.options.api_key, self.options.account), keywords)
+        tenant = None if self.options.tenant is None else UNCAPPED
+        options = CallOptions(self.options.api_key, self.options.account, tenant)
+        return Caller(self.owner, options, keywords)

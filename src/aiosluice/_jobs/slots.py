@@ -19,7 +19,7 @@ from collections.abc import Container, Iterator
 from math import inf
 from typing import NamedTuple
 
-from .._core.limits import Scope
+from .._core.limits import UNCAPPED, Scope
 from .._core.meter import MeterState, effective_limit
 from .._core.recent import Recent
 from .._core.runtime import clock
@@ -87,7 +87,7 @@ class JobSlots:
 
     def __init__(self, origin: Origin, history: JobHistory, owner: Owner) -> None:
         self._limiter, self._history = origin.limiter, history
-        quotas = origin.limiter.quotas(Scope(key=owner.key, account=owner.account))
+        quotas = origin.limiter.quotas(Scope(key=owner.key, account=owner.account, tenant=UNCAPPED))
         slots = [q for q in quotas.declared if q.per is None and q.id.unit == "jobs"]
         if not slots:
             raise ValueError(f"{origin.provider.name} has no job limit: add Slots(n, unit='jobs')")

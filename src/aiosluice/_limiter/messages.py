@@ -22,7 +22,7 @@ def explain(denied: Denied | None) -> str:
 
 
 def never_fits(quota: Quota, amount: float, limit: float) -> NeverFits:
-    allows = f"{figure(limit)} at once" if quota.burst else _describe(quota, limit)
+    allows = f"{figure(limit)} at once{_whose(quota)}" if quota.burst else _describe(quota, limit)
     return NeverFits(
         f"needs {figure(amount)} {quota.id.unit} but {quota.id.budget} allows "
         f"{allows}. Make the call smaller.",
@@ -48,4 +48,8 @@ def too_long(
 
 
 def _describe(quota: Quota, limit: float) -> str:
-    return describe(limit, quota.id.unit, quota.per)
+    return describe(limit, quota.id.unit, quota.per) + _whose(quota)
+
+
+def _whose(quota: Quota) -> str:
+    return " for each tenant" if quota.id.is_cap else ""

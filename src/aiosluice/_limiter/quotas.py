@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass
 from math import inf
 
-from .._core.limits import Limit, Scope, check_tenant
+from .._core.limits import UNCAPPED, Limit, Scope, check_tenant
 from .._core.quota import MeterId, Quota, Quotas
 from .._core.runtime import clock, fork_aware, running_loop
 from ..stores import Store
@@ -97,6 +97,8 @@ class QuotaCache:
         declared = [self._declared(limit, scope_of(limit.scope)) for limit in self._limits]
         if self._http is None:
             return Quotas(scope, declared)
+        if scope.tenant == UNCAPPED:
+            declared = [quota for quota in declared if not quota.id.is_cap]
         names = self._http.scope
         server = self._server("requests", scope_of(names))
         if self._unknown:  # so it is approached by doubling
