@@ -50,6 +50,8 @@ class LimiterOptions:
             if not isinstance(tenant, str):
                 raise TypeError(f"a tenant in weights must be text: {tenant!r}")
             check_number(f"the weight of {tenant!r}", weight, zero=False)
+            if not 1e-9 <= weight <= 1e9:
+                raise ValueError(f"the weight of {tenant!r} must be from 1e-9 to 1e9: {weight}")
         weights = {tenant: float(weight) for tenant, weight in (self.weights or {}).items()}
         object.__setattr__(self, "weights", weights)
 

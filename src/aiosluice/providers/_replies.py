@@ -21,6 +21,10 @@ Verdict = Literal[
 _RATE_PROBLEMS = ("rate-limit-exceeded", "quota-exceeded", "abnormal-usage-detected")
 _DELAY = re.compile(r"([0-9]{1,7})(\.[0-9]{1,9})?s")
 _SIZES = re.compile(r"Limit:? ([1-9][0-9]{0,14}), Requested:? ([0-9]{1,15})")
+_TOO_LONG = re.compile(
+    "context_length_exceeded|maximum context length|prompt is too long"
+    "|exceeds the maximum number of tokens"
+)
 
 
 class Ruling(NamedTuple):
@@ -106,6 +110,12 @@ def stated_sizes(reply: Reply) -> tuple[float, float] | None:
     """The limit and the call's size, as OpenAI and Groq word them when a call is too large."""
     sizes = _SIZES.search(reply.message)
     return (float(sizes[1]), float(sizes[2])) if sizes else None
+
+
+def is_too_large(reply: Reply) -> bool:
+    """Whether the request is over the server's size, or over its model's context window."""
+    said = f"{reply.error.get('code')} {reply.message}"
+    return reply.status == 413 or (reply.status == 400 and bool(_TOO_LONG.search(said)))
 
 
 def _names_daily_quota(reply: Reply) -> bool:
