@@ -266,6 +266,27 @@ async def test_a_call_too_large_for_one_target_goes_to_one_that_it_fits():
 
 
 @virtual
+@pytest.mark.parametrize(
+    ("status", "error", "moves"),
+    [
+        (413, {}, True),
+        (400, {"code": "context_length_exceeded"}, True),
+        (400, {"message": "prompt is too long: 250000 tokens > 200000 maximum"}, True),
+        (400, {"message": "temperature is too high"}, False),
+    ],
+)
+async def test_a_call_that_a_server_finds_too_large_goes_to_another(status, error, moves):
+    pairs = (lambda *_: reply(status, {"error": error}), acme(Slots(1))), (fine, acme(Rate(1)))
+    async with servers(*pairs) as (a, b, *_):
+        assert await call(Pool(a, b), "POST", json={}) == (200 if moves else status)
+        assert await call(Pool(a, a), "POST", json={}) == status
+        if moves:
+            with pytest.raises(WaitTooLong, match=f"acme answered {status}") as caught:
+                await call(Pool(a, b), "POST", json={}, max_wait=1)
+            assert [each.sent for each in caught.value.targets.values()] == [True, False]
+
+
+@virtual
 async def test_an_error_names_what_each_target_said():
     def spent(request, n):
         return reply(402, {"message": "no credit for key-0"})

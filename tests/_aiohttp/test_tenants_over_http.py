@@ -20,7 +20,7 @@ from aiosluice import (
     providers,
 )
 from aiosluice.httpx2 import Transport
-from aiosluice.testing import Userbot
+from aiosluice.testing import Samsa, Userbot
 
 pytestmark = virtual
 BODY = chat("lorem " * 200, max_tokens=500)
@@ -49,6 +49,36 @@ async def test_others_hardly_wait_beside_a_flood():
     assert set(server.statuses) == {200}
 
 
+async def test_others_hardly_wait_beside_a_long_embed():
+    waits = []
+    async with (
+        Userbot(tokens=6000) as server,
+        session(providers.userbot(tokens=6000), server) as api,
+    ):
+        await api.embed("first", model="e", tenant="other")
+        texts = [f"text {number} " * 10 for number in range(1500)]
+        flood = await start(api.embed(texts, model="e", tenant="flood"))
+        await asyncio.sleep(65)
+        for number in range(20):
+            await asyncio.sleep(7)
+            began = now()
+            await api.embed(f"question {number}", model="e", tenant="other")
+            waits.append(now() - began)
+        assert not flood.done() and len(await flood) == 1500
+    assert max(waits) < 1
+
+
+async def test_a_tenant_at_its_cap_does_not_hold_up_the_polls_that_free_job_slots():
+    async def job(tenant):
+        await (await api.submit("/v1/jobs", json={}, poll="/v1/jobs/{id}", tenant=tenant)).result()
+
+    cap = Rate(1, per=3600, scope=("tenant",))
+    async with Samsa() as server, session(providers.samsa(), server, limits=[cap]) as api:
+        await asyncio.gather(*(job(f"t{number}") for number in range(10)))
+        assert await by_tenant(api) == {f"t{number}": 1 for number in range(10)}
+    assert now() < 70
+
+
 async def test_the_tenants_name_is_never_sent():
     async with serve(lambda request, n: reply()) as server:
         async with session(providers.userbot(), server, limits=[EACH]) as api:
@@ -70,16 +100,18 @@ async def test_a_cap_in_dollars_is_settled_from_usage():
     ):
         for _ in range(2):
             await api.fetch(CHAT, json=BODY, tenant="a")
-        with pytest.raises(WaitTooLong, match="1 dollars per 86,400 s"):
+        with pytest.raises(WaitTooLong, match="1 dollars per 86,400 s for each tenant"):
             await api.fetch(CHAT, json=BODY, tenant="a", max_wait=60)
         await api.fetch(CHAT, json=BODY, tenant="b")
         assert await by_tenant(api) == pytest.approx({"a": 0.8, "b": 0.4})
 
 
 async def test_a_call_over_its_tenants_cap_never_fits():
-    cap = Rate(600, unit="tokens", scope=("tenant",))
+    cap = Rate(600, per=3600, unit="tokens", scope=("tenant",))
     async with Userbot() as server, session(providers.userbot(), server, limits=[cap]) as api:
-        with pytest.raises(NeverFits, match="600"):
+        with pytest.raises(
+            NeverFits, match="your own limit allows 600 per 3,600 s for each tenant"
+        ):
             await api.fetch(CHAT, json=chat(max_tokens=900), tenant="a")
     assert not server.log
 

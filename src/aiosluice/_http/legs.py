@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from math import inf
 from typing import TypeVar
 
-from .._core.errors import QuotaExhausted
+from .._core.errors import QuotaExhausted, SluiceError
 from .._core.runtime import clock
 from .._limiter import Candidate, Grant
+from ..providers._replies import Reply, is_too_large
 from .attempt import Attempt
 from .call import Call
+from .failure import QUOTED, Failure, json_object
 
 R = TypeVar("R")
 
@@ -58,15 +60,31 @@ class Leg(Call[R]):
         self._check_open()
         return Candidate(self._origin.limiter, self._demand(), self._rank)
 
-    async def try_once(self, grant: Grant, waited: float) -> R | None:
+    async def try_once(self, grant: Grant, waited: float, *, has_others: bool) -> R | None:
         """The response for the caller, or None if the call must go round again."""
         if not (attempt := self._begin(grant, waited)):
             return None
+        response = None
         try:
-            return await self._try(attempt)
+            response = await self._try(attempt)
+            if response is not None and has_others and not self.why_no_other():
+                await self._raise_if_too_large(response)
+            return response
         except BaseException:
+            if response is not None:
+                self._sender.discard(response)
             attempt.finish()
             raise
+
+    async def _raise_if_too_large(self, response: R) -> None:
+        """A session would hand over such a reply, but another target may have room for the call."""
+        status, headers = self._sender.head(response)
+        if status >= 400:
+            body = await self._sender.peek(response, False)
+            if is_too_large(Reply(status, headers, json_object(body))):
+                facts = Failure("answer", status, headers, body).facts(self.scope.key)
+                said = f"{self._origin.provider.name} answered {status}: {facts['body'][:QUOTED]!r}"
+                raise SluiceError(f"{said}.", **facts)
 
     @property
     def was_sent(self) -> bool:

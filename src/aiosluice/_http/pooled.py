@@ -50,15 +50,17 @@ class PooledCall(Generic[R]):
                 leg.pricing.note_ended()
 
     async def _try(self, target: Standing, grant: Grant, waited: float) -> R | None:
-        leg, response = self._legs[target], None
+        """The response for the caller, or None if the call must go round again."""
+        leg = self._legs[target]
         target.note_sending()
         try:
-            response = await leg.try_once(grant, waited)
+            response = await leg.try_once(grant, waited, has_others=len(self._legs) > 1)
         except Exception as error:
             target.note_error(error)
             if not isinstance(error, SluiceError):
                 raise
             self._rule_out(target, error)
+            response = None
         if response is not None:
             target.note_answer()
         elif why := leg.why_no_other():
@@ -169,8 +171,9 @@ class PooledCall(Generic[R]):
         return None if self._max_wait is None else max(0, self._max_wait - self._waited)
 
     def _rule_out(self, target: Standing, error: Exception) -> None:
-        del self._legs[target]
-        self._said[target] = error
+        leg, self._said[target] = self._legs.pop(target), error
+        if isinstance(error, SluiceError) and error is not target.spent:
+            error.sent = leg.was_sent
 
     def _error(self) -> Exception:
         errors = {t.name: said for t, said in self._said.items() if isinstance(said, Exception)}

@@ -107,7 +107,7 @@ class Tenants:
 
     def note_denial(self, waiter: Waiter, denied: Denied, now: float) -> None:
         line, quota = _line(waiter), denied.quota
-        if not is_cap(quota):
+        if not quota.id.is_cap:
             until = self._contests.renew(line, denied, now).expires
             if not line.background and (window := self._windows.get(quota.key)):
                 window.limit, window.scarce_until = denied.limit, until
@@ -220,13 +220,8 @@ class Tenants:
         return [
             windows.get(quota.key) or windows.add(quota.key, WindowUse(quota))
             for quota in quotas.windows
-            if not is_cap(quota)
+            if not quota.id.is_cap
         ]
-
-
-def is_cap(quota: Quota) -> bool:
-    """Whether it is one tenant's alone. A scope names the tenant last."""
-    return bool(quota.id.scope) and quota.id.scope[-1][0] == "tenant"
 
 
 def _line(waiter: Waiter) -> Line:
