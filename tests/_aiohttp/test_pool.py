@@ -3,12 +3,26 @@
 import asyncio
 import io
 import json
+import random
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
 import pytest
-from support import CHAT, about, call, chat, hang_up, now, reply, serve, session, start, virtual
+from support import (
+    CHAT,
+    about,
+    call,
+    chat,
+    hang_up,
+    now,
+    reply,
+    run_virtual,
+    serve,
+    session,
+    start,
+    virtual,
+)
 
 from aiosluice import (
     MemoryStore,
@@ -22,6 +36,7 @@ from aiosluice import (
     Retry,
     Session,
     Slots,
+    SluiceError,
     Target,
     WaitTooLong,
     call_options,
@@ -193,6 +208,42 @@ async def test_calls_keep_their_places_and_deadlines_while_a_spent_target_is_pro
         pool = Pool(a, b)
         await asyncio.gather(*(call(pool, path=f"/{n}", max_wait=105) for n in range(10)))
     assert sorted(each.path for each in server.seen) == [f"/{n}" for n in range(10)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_of_faults_ends_repeats_no_work_and_leaves_nothing_behind(seed):
+    draw, carried_out = random.Random(seed), Counter()
+
+    async def erratic(request, n):
+        manner = draw.choice([200] * 8 + [402, 413, 429, 500, 503, "hang up", "stall"])
+        carried_out[request.path] += manner in (200, 500, "hang up", "stall")
+        await asyncio.sleep(20 if manner == "stall" else draw.random())
+        return reply(manner) if isinstance(manner, int) else hang_up(request)
+
+    def judge(reply):
+        return "spent" if reply.status == 402 else providers.judge(reply)
+
+    async def main():
+        pairs = [(erratic, acme(Rate(n, per=5), Slots(2), judge=judge)) for n in (2, 5, 9)]
+        async with servers(*pairs, store=MemoryStore if seed % 2 else None) as made:
+            pool = Pool(*(Target(api, after=draw.choice([0, 0, 3])) for api in made[:3]))
+            calls, timeout = [], aiohttp.ClientTimeout(total=5)
+            for number in range(70):
+                options = {"tenant": draw.choice("ab"), "max_wait": draw.choice([None, None, 4])}
+                work = call(pool, "POST", f"/{number}", timeout=timeout, **options)
+                calls.append(await start(work))
+                await asyncio.sleep(draw.choice([0, 0, 0.2, 2]))
+                if draw.random() < 0.1:
+                    draw.choice(calls).cancel()
+            outcomes = await asyncio.gather(*calls, return_exceptions=True)
+            await asyncio.sleep(100)
+            status = await pool.status()
+        expected = int, SluiceError, TimeoutError, aiohttp.ClientError, asyncio.CancelledError
+        assert all(isinstance(outcome, expected) for outcome in outcomes)
+        assert not status.waiting and not any(row.used or row.waiting for row in status.limits)
+
+    run_virtual(main())
+    assert max(carried_out.values()) == 1
 
 
 @virtual

@@ -22,17 +22,22 @@ R = TypeVar("R")
 
 # The error of a call that no target took is of the first of these kinds that any target gave.
 _MOST_HOPEFUL = WaitTooLong, RetriesExhausted, StoreUnavailable, QuotaExhausted, NeverFits
+EARLY = 0.001  # seconds by which a timer may ring early; waiting again for the rest would spin
 
 
 class PooledCall(Generic[R]):
-    """`legs` has every target, in order of preference: its leg, or why it cannot have one."""
+    """It waits at every target that may be asked, tries the first with room, and goes round again.
+
+    A target that cannot serve the call is ruled out for good. `legs` has every target, in order of
+    preference: its leg, or why it cannot have one.
+    """
 
     def __init__(self, legs: Mapping[Standing, Leg[R] | Exception], max_wait: float | None) -> None:
         self._all = [leg for leg in legs.values() if isinstance(leg, Leg)]
         self._legs = {target: leg for target, leg in legs.items() if isinstance(leg, Leg)}
         self._said = dict(legs)  # a target that leaves `_legs` leaves its error here
         self._max_wait, self._waited = max_wait, 0.0
-        self._reach = min(target.after for target in legs)  # those with a later `after` are kept
+        self._reach = min(target.after for target in legs)  # a later `after` is still in reserve
         self._too_slow: set[Standing] = set()  # they cannot serve it before the next reserve may
         self.is_waiting = False
 
@@ -82,35 +87,36 @@ class PooledCall(Generic[R]):
 
     async def _wait(self, now: float) -> tuple[Standing, Grant] | None:
         """Wait for room at the targets that may be asked now, until that set changes."""
-        spent = {t: t.spent for t in self._legs if t.spent and now < t.rests_until}
+        spent = {t: t.spent for t in self._legs if t.spent and _until(t.rests_until, now)}
         if len(spent) == len(self._legs):
             self._said.update(spent)
             raise self._error()
         reserve = min((t.after for t in self._legs if t.after > self._reach), default=inf)
         until_reserve = reserve - self._waited
         delays = {
-            target: self._ready_at(target, now) - now
+            target: self._delay(target, now)
             for target in self._legs
             if target.after <= self._reach and target not in self._too_slow
         }
         soonest = min(delays.values(), default=inf)
-        if max(soonest, 0) >= until_reserve:
+        if soonest >= until_reserve:
             self._reach_for(reserve)
         elif soonest > 0:
             await self._sleep(min(delays, key=delays.__getitem__), soonest)
         else:
-            ready = [target for target, delay in delays.items() if delay <= 0]
-            timeout = min((delay for delay in delays.values() if delay > 0), default=None)
+            ready = [target for target, delay in delays.items() if not delay]
+            timeout = min((delay for delay in delays.values() if delay), default=None)
             return await self._race(ready, until_reserve, timeout)
         return None
 
-    def _ready_at(self, target: Standing, now: float) -> float:
-        """A target that has only been silent is still asked if no other can be."""
+    def _delay(self, target: Standing, now: float) -> float:
+        """Until a target may be asked. If all are resting, a silent one may be at once."""
         passed_over = target.spent or any(other.rests_until <= now for other in self._legs)
-        return max(self._legs[target].not_before, target.rests_until if passed_over else -inf)
+        rests_until = target.rests_until if passed_over else -inf
+        return _until(max(self._legs[target].not_before, rests_until), now)
 
     def _reach_for(self, reserve: float) -> None:
-        """A `max_wait` that ends a wait shorter than `after` does not open the reserve."""
+        """Bring in the targets with this `after`, unless the wait that was too long is shorter."""
         waits = [error.retry_after for error in self._said.values() if type(error) is WaitTooLong]
         if self._waited + min(waits, default=inf) < reserve and not self._too_slow:
             for target in [target for target in self._legs if target.after >= reserve]:
@@ -127,6 +133,7 @@ class PooledCall(Generic[R]):
     async def _race(
         self, ready: list[Standing], until_reserve: float, timeout: float | None
     ) -> tuple[Standing, Grant] | None:
+        """Queue at these targets. Until the next reserve may be used, that bounds the wait."""
         if not (candidates := self._candidates(ready)):
             return None
         left = self._time_left()
@@ -147,7 +154,7 @@ class PooledCall(Generic[R]):
                 continue
             elif outcome:
                 self._rule_out(target, outcome)
-        if admitted and self._ready_at(admitted[0], now := clock()) > now:
+        if admitted and self._delay(admitted[0], clock()):
             admitted[1].cancel()  # while the call waited, the target was found spent or silent
             return None
         return admitted
@@ -191,6 +198,10 @@ class PooledCall(Generic[R]):
         for leg in self._all[:1]:
             leg.origin.limiter.emit("gave_up", leg.pricing.model, error=type(error).__name__)
         return error
+
+
+def _until(time: float, now: float) -> float:
+    return time - now if time > now + EARLY else 0
 
 
 def _distance(error: Exception) -> float:
