@@ -50,6 +50,7 @@ class Scheduler(ABC):
 
     Invariants, whenever no change is in progress:
     - A waiter is in `waiters` exactly while it is in `_queues`.
+    - A waiter has a `line` exactly while `_tenants` orders it.
     - Every block belongs to a waiter, and has an entry in `_due`.
     - While anyone waits, the alarm is set no later than the first entry of `_due`.
     """
@@ -183,7 +184,7 @@ class Scheduler(ABC):
     # The steps of a waiter's life, in order.
 
     def _join(self, first: Waiter) -> None:
-        waiters, loop = first.candidates or (first,), first.future.get_loop()
+        waiters, loop = first.with_candidates(), first.future.get_loop()
         self._alarm.include(loop)
         for waiter in waiters:
             self._enqueue(waiter)
@@ -194,6 +195,7 @@ class Scheduler(ABC):
             self._examine(waiter)
 
     def _examine(self, waiter: Waiter) -> None:
+        """Turn a newly queued waiter away, if it is already known that it cannot be served."""
         if oversized := waiter.reservation.oversized():  # it need not wait its turn to fail
             self._deny(waiter, oversized)
         elif not self._shed_if_blocked(waiter):
@@ -204,19 +206,14 @@ class Scheduler(ABC):
         while waiter := self._queues.first():
             if waiter.future.done():  # cancelled, and its task has yet to call `leave`
                 self._finish(waiter, None)
-                continue
-            if waiter.price:
-                try:
-                    waiter.reservation.reserved = waiter.reservation.counted = waiter.price()
-                except Exception as error:  # of a provider's own pricing
-                    self._finish(waiter, error)
-                    continue
-            if waiter.line and (denied := self._tenants.hold(waiter, self._now)):
+            elif waiter.price and (error := waiter.reprice()):
+                self._finish(waiter, error)
+            elif waiter.line and (denied := self._tenants.hold(waiter, self._now)):
                 self._block(waiter, denied, None)
-                continue
-            if not (waiter.local and (denied := take_all(waiter.local, self._now, self.wake))):
+            elif waiter.local and (denied := take_all(waiter.local, self._now, self.wake)):
+                self._deny(waiter, denied)
+            else:
                 return waiter
-            self._deny(waiter, denied)
         return None
 
     def _grant(self, waiter: Waiter) -> None:
@@ -224,9 +221,10 @@ class Scheduler(ABC):
             limit.confirm()
         if waiter.line:
             self._tenants.note_grant(waiter, self._now)
-        for candidate in waiter.candidates or ():
-            if candidate is not waiter and waiter in self.waiters:
-                self._finish(candidate, None)
+        if waiter.candidates and waiter in self.waiters:
+            for other in waiter.candidates:
+                if other is not waiter:
+                    self._finish(other, None)
         waiter.granted = self._finish(waiter, waiter.reservation)
         if not waiter.granted:
             self._give_back(waiter)
@@ -242,6 +240,7 @@ class Scheduler(ABC):
         self._block(waiter, denied, waiter.note_denial(denied, self._now))
 
     def _block(self, waiter: Waiter, denied: Denied, claim: Claim | None) -> None:
+        """Hold back this waiter and those behind it, and set the time to ask again."""
         quota, now = denied.quota, self._now
         if waiter.claim:
             self._drop_claim(waiter, but=claim.quotas if claim else ())
@@ -257,15 +256,6 @@ class Scheduler(ABC):
             waiter.lane.paused_until = block.ends
             self._shed_for_pause(quota, block.ends)
 
-    def _shed_for_pause(self, quota: Quota, ends: float) -> None:
-        """A new pause may make the wait too long for calls that were allowed to wait before."""
-        if ends - self._now > LONGEST_PAUSE:  # too long even for those that have no deadline
-            at_risk = self._queues.needing(quota)
-        else:
-            at_risk = self._queues.due_before(quota, ends)
-        for waiter in at_risk:
-            self._shed_if_blocked(waiter)
-
     def _drop_claim(self, waiter: Waiter, but: Sequence[Quota] = ()) -> None:
         """Wake those that the claim held back, but for the quotas that will be claimed again."""
         assert waiter.claim
@@ -279,6 +269,8 @@ class Scheduler(ABC):
             heapify(due)
         heappush(due, (time, next_rank(), block))  # the number keeps blocks from being compared
 
+    # Turning waiters away.
+
     def _shed_if_blocked(self, waiter: Waiter) -> bool:
         """Turn a blocked call away if it may not go on waiting. False if nothing blocks it."""
         if waiter not in self.waiters:
@@ -287,6 +279,15 @@ class Scheduler(ABC):
         if block:
             self._shedding.check(waiter, block, self._now)
         return block is not None
+
+    def _shed_for_pause(self, quota: Quota, ends: float) -> None:
+        """A new pause may make the wait too long for calls that were allowed to wait before."""
+        if ends - self._now > LONGEST_PAUSE:  # too long even for those that have no deadline
+            at_risk = self._queues.needing(quota)
+        else:
+            at_risk = self._queues.due_before(quota, ends)
+        for waiter in at_risk:
+            self._shed_if_blocked(waiter)
 
     def _shed_new(self) -> None:
         """Shed among those that joined unblocked, up to the first that may yet be offered."""
@@ -299,6 +300,7 @@ class Scheduler(ABC):
         self._change(self._expire, waiter, overdue)
 
     def _expire(self, waiter: Waiter, overdue: bool) -> None:
+        """Its `max_wait` is over. If a shared store has yet to answer, it gets `GRACE` more."""
         if self._shed_if_blocked(waiter) or waiter.allowed_to_wait or overdue:
             self._finish(waiter, turned_away(waiter, "max_wait", self._now))
         else:
@@ -308,6 +310,8 @@ class Scheduler(ABC):
         for waiter in self._queues.needing(quota):
             if waiter.max_wait is None:
                 self._finish(waiter, TurnedAway("outage", waiter.reservation, None, wait))
+
+    # Leaving the line.
 
     def _leave(self, waiter: Waiter) -> None:
         self._finish(waiter, None)
@@ -323,19 +327,20 @@ class Scheduler(ABC):
             self._tenants.correct(waiter.charge, [0] * len(waiter.reservation.reserved))
         self._unblock(waiter.quotas())
 
-    def _finish(self, waiter: Waiter, outcome: Admission | Exception | None) -> bool:
-        """Take a waiter out of line. True if its call has been given the outcome."""
+    def _finish(self, waiter: Waiter, answer: Admission | Exception | None) -> bool:
+        """Take a waiter out of line. True if its call has been given the answer."""
         if waiter not in self.waiters:
             return False
         self.waiters.remove(waiter)
         self._dequeue(waiter)
         if waiter.queue_limit:
             self._shedding.forget(waiter)
-        return waiter.resume(outcome)
+        return waiter.resume(answer)
 
     # A waiter's place in the queues.
 
     def _enqueue(self, waiter: Waiter) -> None:
+        """Queue it for the quotas of its limiter's current limits."""
         quotas = waiter.reservation.quotas
         if renew := quotas.terms.renew:
             waiter.reservation.quotas, waiter.starvation = renew(quotas.scope), None
@@ -362,6 +367,7 @@ class Scheduler(ABC):
         waiter.lane.block = waiter.lane.block or block
 
     def _requeue_all(self, wanted: Callable[[Reservation], bool]) -> list[Waiter]:
+        """Those that a shared store is deciding on are left until they come back."""
         found = [w for w in self.waiters if wanted(w.reservation) and not self._is_offered(w)]
         found.sort(key=lambda waiter: waiter.arrival)
         for waiter in found:
@@ -369,6 +375,7 @@ class Scheduler(ABC):
         return found
 
     def _begin_tenants(self, budget: str) -> None:
+        """From a budget's first tenant on, all its waiters are ordered by `Tenants`."""
         if budget not in self._tenants.budgets:
             self._tenants.budgets[budget] = -inf
             self._requeue_all(lambda reservation: reservation.quotas.budget == budget)

@@ -60,7 +60,7 @@ class SharedScheduler(Scheduler):
         await self._batcher.flush()
 
     def _is_offered(self, waiter: Waiter) -> bool:
-        return any(each.reservation in self._offered for each in waiter.candidates or (waiter,))
+        return any(each.reservation in self._offered for each in waiter.with_candidates())
 
     def _serve(self) -> None:
         self._shed_new()
@@ -101,7 +101,7 @@ class SharedScheduler(Scheduler):
             self._offered[waiter.reservation] = waiter
             if waiter.line:  # now, so that the rest of the batch is in a fair order
                 self._tenants.charge(waiter, self._now)
-            for candidate in waiter.candidates or (waiter,):
+            for candidate in waiter.with_candidates():
                 self._queues.hide(candidate)
                 if candidate.line:
                     self._tenants.hidden(candidate)
@@ -118,7 +118,7 @@ class SharedScheduler(Scheduler):
             give_back_all(waiter.local)
             if waiter.charge:
                 self._tenants.refund(waiter)
-            for candidate in waiter.candidates or (waiter,):
+            for candidate in waiter.with_candidates():
                 if candidate in self.waiters:
                     self._show(candidate)
             if isinstance(decision, Denied) and reservation.quotas is quotas:

@@ -12,7 +12,6 @@ tenants that hold less of the window than the flood, for their weights.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
@@ -58,11 +57,6 @@ class Tenant(NamedTuple):
     weight: float
 
 
-class LastCall(NamedTuple):
-    at: float
-    amount: float
-
-
 class WindowUse:
     """What this process has granted of one window, and to which tenants."""
 
@@ -72,14 +66,19 @@ class WindowUse:
         self.limit, self.scarce_until = inf, -inf  # as of its last denial
         self._all = Tally()
         self._tallies: dict[Tenant, Tally] = {}  # this and the next have the latest to call last
-        self._light: dict[Tenant, LastCall] = {}
+        self._light: dict[Tenant, tuple[float, float]] = {}  # the time and size of a last call
 
-    def add(self, tenant: Tenant, amount: float, now: float) -> tuple[Cell, Cell]:
+    def add(self, tenant: Tenant, amount: float, now: float, is_light: bool) -> tuple[Cell, Cell]:
         """Gives the cells that count the amount, so that it can be corrected."""
-        tally = self._tallies[tenant] = self._tallies.pop(tenant, Tally())
-        if len(self._tallies) > MOST_TENANTS:
+        self._light.pop(tenant, None)
+        if is_light:
+            self._light[tenant] = now, amount
+            if len(self._light) > MOST_LIGHT:
+                del self._light[next(iter(self._light))]
+        tallies, span = self._tallies, self._span
+        tally = tallies[tenant] = tallies.pop(tenant) if tenant in tallies else Tally()
+        if len(tallies) > MOST_TENANTS:
             self._forget_some(now)
-        span = self._span
         return (
             self._all.add(amount, now + span, span / CELLS, now),
             tally.add(amount, now + span, span / TENANT_CELLS, now),
@@ -92,34 +91,31 @@ class WindowUse:
         for tenant in older:
             del self._tallies[tenant]
 
-    def note_call(self, tenant: Tenant, amount: float, now: float, *, is_light: bool) -> None:
-        self._light.pop(tenant, None)
-        if is_light:
-            self._light[tenant] = LastCall(now, amount)
-            if len(self._light) > MOST_LIGHT:
-                del self._light[next(iter(self._light))]
-
     def wait(
         self, tenant: Tenant, amount: float, headroom: float, now: float, *, has_backlog: bool
     ) -> float:
         """For how long a call is held, before it is looked at again. 0 if it may go."""
-        limit, held = self.limit, self._held_by([tenant], now)
+        if len(self._light) == (tenant in self._light):  # there is no other light tenant
+            return 0
+        limit, held = self.limit, self._held_by(tenant, now)
         if not (has_backlog or held > HEAVY * limit) or amount > LARGEST_HELD * limit:
             return 0
         others = [
             other
-            for other, last in self._light.items()
+            for other, (called_at, _) in self._light.items()
             if other != tenant
-            and last.at > now - LIGHT_FOR * self._span
-            and self._held_by([other], now) / other.weight < (held + amount) / tenant.weight
+            and called_at > now - LIGHT_FOR * self._span
+            and self._held_by(other, now) / other.weight < (held + amount) / tenant.weight
         ]
         if not others:
             return 0
         weight = sum(other.weight for other in others)
         their_share = limit * weight / (weight + tenant.weight)
-        kept = max(headroom * limit, min(GROWTH * self._held_by(others, now), their_share))
-        spare = min(self._light[others[-1]].amount, LARGEST_SPARE * limit // 1)
-        return self._until_room(amount + spare, min(kept, limit - 2 * (amount + spare)), now)
+        their_need = GROWTH * sum(self._held_by(other, now) for other in others)
+        kept = max(headroom * limit, min(their_need, their_share))
+        spare = min(self._light[others[-1]][1], LARGEST_SPARE * limit // 1)
+        kept = min(kept, limit - 2 * (amount + spare))  # or else the call might never fit
+        return self._until_room(amount + spare, kept, now)
 
     def _until_room(self, amount: float, kept: float, now: float) -> float:
         """Until `amount` fits, if others may need `kept` at an even pace over each window."""
@@ -130,5 +126,5 @@ class WindowUse:
                 wait = max(wait, min(left, left + over / rate))
         return min(wait, self._span / CELLS)
 
-    def _held_by(self, tenants: Iterable[Tenant], now: float) -> float:
-        return sum([self._tallies[each].total(now) for each in tenants if each in self._tallies])
+    def _held_by(self, tenant: Tenant, now: float) -> float:
+        return self._tallies[tenant].total(now) if tenant in self._tallies else 0

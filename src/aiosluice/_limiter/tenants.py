@@ -154,7 +154,7 @@ class Tenants:
         share = line.share
         if line.capped:  # what it could not use meanwhile is not owed to it
             share.tag, line.capped = max(share.tag, share.contest.clock), False
-        charge = waiter.charge = self._count(reservation, now)
+        charge = waiter.charge = self._count(reservation, now, is_light=line.count == 1)
         charge.share, charge.start = share, share.tag
         share.charge(share.contest.cost(charge.amounts))
         return charge
@@ -170,18 +170,18 @@ class Tenants:
         """The store has granted a waiter that is still in line."""
         charge = waiter.charge or self.charge(waiter, now)
         assert charge.share
-        contest, is_last = charge.share.contest, _line(waiter).count == 1
-        if is_last:  # so that an endless supply of new tenants cannot stop the clock
+        contest = charge.share.contest
+        if (
+            _line(waiter).count == 1
+        ):  # so that an endless supply of new tenants cannot stop the clock
             step = contest.cost(charge.amounts) / max(contest.weight, charge.share.weight)
             self._contests.set_clock(contest, contest.clock + step)
         else:
             self._contests.set_clock(contest, charge.start)
-        self._note_call(waiter.reservation, now, is_light=is_last)
 
     def note_use(self, reservation: Reservation, now: float) -> Charge:
         """A call was granted while nobody waited, so it is in no contest."""
-        self._note_call(reservation, now, is_light=True)
-        return self._count(reservation, now)
+        return self._count(reservation, now, is_light=True)
 
     def correct(self, charge: Charge, used: Sequence[float]) -> None:
         """The call has been settled."""
@@ -191,28 +191,23 @@ class Tenants:
             self._queue_at_tag(share)
             self._queues.unblock_meters(line.quota for line in islice(share.lines, MOST_LINES))
 
-    def _count(self, reservation: Reservation, now: float) -> Charge:
+    def _count(self, reservation: Reservation, now: float, *, is_light: bool) -> Charge:
         charge, tenant = Charge(reservation.reserved), _tenant(reservation.quotas)
         for window in self._windows_of(reservation.quotas):
             unit = window.quota.unit
-            charge.cells += [(cell, unit) for cell in window.add(tenant, charge.amounts[unit], now)]
+            charge.cells.append((unit, window.add(tenant, charge.amounts[unit], now, is_light)))
         return charge
 
     def _recount(self, charge: Charge, used: Sequence[float]) -> bool:
         """True if that has changed a tag."""
         before, charge.amounts = charge.amounts, used
-        for cell, unit in charge.cells:
-            cell.amount += used[unit] - before[unit]
+        for unit, cells in charge.cells:
+            for cell in cells:
+                cell.amount += used[unit] - before[unit]
         if not (share := charge.share):
             return False
         share.charge(change := share.contest.cost(used) - share.contest.cost(before))
         return change != 0
-
-    def _note_call(self, reservation: Reservation, now: float, *, is_light: bool) -> None:
-        tenant = _tenant(reservation.quotas)
-        for window in self._windows_of(reservation.quotas):
-            amount = reservation.reserved[window.quota.unit]
-            window.note_call(tenant, amount, now, is_light=is_light)
 
     def _windows_of(self, quotas: Quotas) -> list[WindowUse]:
         """Those that tenants share."""

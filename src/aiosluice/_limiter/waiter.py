@@ -108,7 +108,7 @@ class Waiter:
         self.since = now
         self.deadline = inf if max_wait is None else now + max_wait
         self.price: Price | None = None  # gives its amounts anew just before each offer
-        self.candidates: list[Waiter] | None = None  # itself included
+        self.candidates: list[Waiter] | None = None  # itself included; None if it is alone
         self.line: Line | None = None  # set while it is ordered among tenants
         self.charge: Charge | None = None
         self.allowed_to_wait = False  # it has been found unable to go at once, and not shed
@@ -127,6 +127,10 @@ class Waiter:
         """Stands for the call: the same for all of its candidates."""
         return self.candidates[0] if self.candidates else self
 
+    def with_candidates(self) -> Sequence[Waiter]:
+        """All the waiters of its call."""
+        return self.candidates or (self,)
+
     def quotas(self) -> tuple[Quota, ...]:
         """Those that it needs, and so may have to wait for."""
         needed = (*self.reservation.wanted(), *[limit.quota for limit in self.local])
@@ -137,6 +141,15 @@ class Waiter:
         if self.local or self.line or 0 in self.reservation.reserved:
             return tuple([quota.key for quota in self.quotas()])
         return self.reservation.quotas.keys
+
+    def reprice(self) -> Exception | None:
+        """Gives any error of a provider's own pricing, which is for the call to raise."""
+        assert self.price
+        try:
+            self.reservation.reserved = self.reservation.counted = self.price()
+        except Exception as error:
+            return error
+        return None
 
     def note_denial(self, denied: Denied, now: float) -> Claim | None:
         """Gives the claim that it should have from now on."""
