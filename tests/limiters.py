@@ -121,13 +121,13 @@ class Load:
     def client(self, provider, store=None, **options):
         self.transport = Transport(
             provider,
-            transport=httpx2.MockTransport(self._answer),
+            transport=httpx2.MockTransport(self.answer),
             store=store or MemoryStore(),
             **options,
         )
         return httpx2.AsyncClient(transport=self.transport, base_url="http://127.0.0.1")
 
-    async def _answer(self, request):
+    async def answer(self, request):
         model, size = self.model, int(request.url.params.get("size", 1))
         await self._travel()
         wait = model.wait(size)

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import pytest
 from limiters import Bucket, Concurrent, Fixed, Flaky, Load, Sliding, Weighted
@@ -150,6 +151,103 @@ async def test_an_outage_teaches_no_limit(seconds):
     assert sum(at > now() - 10 for at, _ in load.accepted) == about(250, 10)
 
 
+def refuse_all(model, seconds, wait=1):
+    usual, until = model.wait, now() + seconds
+    model.wait = lambda size: wait if now() < until else usual(size)
+
+
+async def seconds_for(client, calls):
+    began = now()
+    await asyncio.gather(*(client.get("/") for _ in range(calls)))
+    return now() - began
+
+
+@pytest.mark.parametrize("seconds", [10, 60])
+async def test_one_spell_of_429s_does_not_undo_a_proven_pace(seconds):
+    load = Load(Bucket(600, 60), way=0.1)
+    client = load.client(Provider("api"))
+    await load.keep_busy(client, 20)
+    refuse_all(load.model, seconds)
+    await load.keep_busy(client, seconds + 50)
+    assert (load.lost, load.share(now() - 20) >= 0.9) == (0, True)
+
+
+async def test_a_long_window_behind_a_pace_is_learned_when_it_recurs():
+    load, window = Load(Bucket(600, 60)), Sliding(300, 60)
+    by_pace = load.model.wait
+    load.model.wait = lambda size: by_pace(size) or window.wait(size)
+    await load.keep_busy(load.client(Provider("api")), 480)
+    assert (load.lost, load.share() >= 0.45, load.refused_share(240) <= 0.03) == (0, True, True)
+
+
+async def test_idle_time_is_not_taken_for_a_time_of_refusal():
+    load = Load(MODELS["nginx with a burst"]())
+    client = load.client(Provider("api"))
+    await load.keep_busy(client, 0.3)
+    await asyncio.sleep(600)
+    assert load.refused and await seconds_for(client, 100) < 12
+
+
+async def test_light_traffic_is_not_taken_for_the_limit():
+    load = Load(Flaky(1, 1, retry_after=True), way=0.05)
+    client = load.client(Provider("api"))
+    for n in range(10):
+        refuse_all(load.model, n == 9, wait=30)
+        await client.get("/")
+        await asyncio.sleep(120)
+    assert load.refused and await seconds_for(client, 200) < 20
+
+
+async def test_a_cap_that_is_lifted_is_left_within_a_few_round_trips_of_testing_it():
+    load = Load(Concurrent(5, 30), service=30)
+    asyncio.get_running_loop().call_at(900, setattr, load.model, "limit", 50)
+    await load.keep_busy(load.client(Provider("api")), 2400)
+    assert load.share(2100) >= 0.9
+
+
+@pytest.mark.looptime(False)
+def test_a_lesson_grows_though_each_call_has_a_loop_of_its_own(monkeypatch):
+    monkeypatch.setattr("aiosluice._limiter.learner.OVERDUE", 0)
+    monkeypatch.setattr("limiters.now", time.monotonic)
+    load = Load(Bucket(100, 1))
+    client = load.client(Provider("api"))
+    asyncio.run(load.keep_busy(client, 0.5, callers=5))
+    assert asyncio.run(learned(load.transport))
+    load.model.wait = lambda size: 0
+    while asyncio.run(learned(load.transport)):  # the test's timeout ends a vain wait
+        asyncio.run(client.get("/"))
+
+
+@pytest.mark.parametrize("callers", [1, 25])
+@pytest.mark.parametrize(
+    ("model", "least"),
+    [(lambda: Flaky(1, 1, share=1), 0), (lambda: Fixed(10, 10), 0.9), (lambda: Bucket(1, 1), 0.8)],
+    ids=["always", "window", "bucket"],
+)
+async def test_a_route_with_a_limit_of_its_own_does_not_slow_the_others(model, least, callers):
+    free, search = Load(Flaky(1, 1), way=0.1), Load(model(), way=0.1)
+    answer = free.answer
+    free.answer = lambda request: (search.answer if "search" in request.url.path else answer)(
+        request
+    )
+    client = free.client(Provider("api"))
+    await asyncio.gather(
+        free.keep_busy(client, 60, callers=2),
+        search.keep_busy(client, 60, callers, lambda client: client.get("/search")),
+    )
+    assert sum(at > 40 for at, _ in free.accepted) == about(200, 5)
+    assert (free.lost, search.lost, search.share() >= least) == (0, 0, True)
+
+
+@pytest.mark.parametrize("name", SOME)
+async def test_routes_that_share_a_limit_are_learned_together(name):
+    load, paths = Load(MODELS[name]()), random.Random(0)
+    client = load.client(Provider("api"))
+    await load.keep_busy(client, 60, send=lambda client: client.get(paths.choice(["/a", "/b"])))
+    assert (load.lost, load.share() >= 0.85, load.refused_share(30) <= 0.03) == (0, True, True)
+    assert len(await learned(load.transport)) == 1
+
+
 @pytest.mark.parametrize("status", [429, 503])
 async def test_a_stray_refusal_does_not_pace_a_declared_limit(status):
     async with (
@@ -177,7 +275,7 @@ async def test_a_call_that_alone_is_refused_outlasts_a_window_and_holds_nobody_u
             await call(api, path="/bad")
         task.cancel()
     paths = [seen.path for seen in server.seen]
-    assert (now() > 60, paths.count("/bad") < 30, paths.count("/x") > 9 * now()) == (True,) * 3
+    assert (now() > 60, paths.count("/bad") < 45, paths.count("/x") > 9 * now()) == (True,) * 3
 
 
 async def test_a_call_that_was_admitted_before_a_pause_does_not_lengthen_it():

@@ -14,6 +14,7 @@ PROBED_WINDOWS = tuple(seconds for seconds in ROUND_WINDOWS if seconds not in (3
 NEARLY = 0.92  # of a window: a refusal this late shows that it is no shorter
 LEAST_BURST = 5  # calls; a window of fewer is learned as a pace
 LEAST_BLOCK = 0.2  # of a window; a shorter block may have ended on time by chance
+LATE_PROBE = 5.0  # seconds after a pause; a later call was not waiting for its end
 PROBE_SPACING = 0.25  # of the time since the limit began to fill
 
 
@@ -75,6 +76,11 @@ class Block:
             return False
         self.pauses = before
         return True
+
+    def was_abandoned(self, sent: float, interval: float) -> bool:
+        """Whether a call came too late to be a probe. Its turn may have taken `interval`."""
+        resumed = self.last.resumed
+        return sent - resumed > max(LATE_PROBE, 2 * interval, resumed - self.began)
 
     def had_ended_before(self, refusal: Refusal) -> bool:
         """Whether calls have got through since the last pause, though they are not answered yet."""

@@ -24,8 +24,11 @@ from .traffic import Fill
 UNDER = 0.97  # of a pace that was refused
 GROWTH = 0.03  # a pace gains this share after `patience` calls, and eight times it after twice that
 LEAST_PATIENCE, MOST_PATIENCE = 8, 150  # calls; both are higher for a fast or a long limit
+SOON = 10.0  # seconds' worth of calls: the patience for a doubtful pace
+FIRST_GUESS = 0.25  # calls: the least for a first pace, which light traffic makes far too slow
 FEW = 4  # refusals
 CALM = 30  # calls without a refusal
+EARLY, LATE = 0.6, 2  # of the patience: between these, a refusal was expected
 OUTGROWN = 16  # a pace that has grown this many times is dropped, once no call waits
 NEAR = 0.75  # of a count: a refusal below this has some other cause
 SLIGHT = 0.1  # of a declared limit: a use this low is not what drew a refusal
@@ -97,7 +100,8 @@ def pace_lesson(block: Block, fill: Fill, recovered: float, most_at_once: float)
     by_tokens = fill.tokens and fill.requests >= LEAST_BURST
     unit, amount = ("tokens", fill.tokens) if by_tokens else ("requests", fill.requests)
     depth = min(fill.requests, most_at_once)
-    patience = min(max(LEAST_PATIENCE, depth), _soon(fill.requests / seconds))
+    soon = max(FIRST_GUESS, SOON * fill.requests / seconds)
+    patience = min(max(LEAST_PATIENCE, depth), soon)
     return Lesson(pace=boost * amount / seconds, unit=unit, patience=patience, depth=depth)
 
 
@@ -155,11 +159,9 @@ def revised_pace(
         blocked: For how long the server has refused.
     """
     calls = max(1, now.requests - lesson.since.requests)
-    early = calls < 0.6 * lesson.patience
+    early = calls < EARLY * lesson.patience
     refused = max(lesson.pace, min(recent * size, lesson.pace * _growth(lesson, calls)))
-    if (
-        lesson.depth > 2 and lesson.confirmed
-    ):  # a deep bucket hides for long that a pace is too fast
+    if lesson.depth > 2 and lesson.confirmed:  # a deep bucket hides for long that it is too fast
         average = now.rate(lesson.since, lesson.unit)
         refused = sqrt(refused * min(refused, max(average, lesson.pace)))
     last = max(1, lesson.depth / 2 ** (lesson.strikes if early else 0))  # calls that went too fast
@@ -172,21 +174,16 @@ def revised_pace(
     depth = max(lesson.depth, blocked * pace / size)
     revised = _tested(
         replace(lesson, pace=pace, depth=depth, since=now),
-        expected=not early and calls <= 2 * lesson.patience,
+        expected=not early and calls <= LATE * lesson.patience,
         least=depth / 2,
         most=max(3 * depth, max(10, 30 * blocked) * pace / size),
     )
     if pace < NEAR * refused:  # so steep a cut may be far too steep
-        revised = replace(revised, patience=min(revised.patience, _soon(pace / size)))
+        revised = replace(revised, patience=min(revised.patience, max(1, SOON * pace / size)))
     strikes = lesson.strikes + 1 if pace < lesson.pace and (early or calls < CALM) else 0
     struck = now if strikes == 1 else lesson.struck
     sustained = now.rate(struck, lesson.unit) if strikes == FEW + 1 else lesson.sustained
     return replace(revised, strikes=strikes, struck=struck, sustained=sustained)
-
-
-def _soon(calls_a_second: float) -> float:
-    """The patience for a doubtful pace, which may be so slow that a few calls take minutes."""
-    return max(1, 10 * calls_a_second)
 
 
 def _tested(lesson: Lesson, expected: bool, least: float, most: float = 0) -> Lesson:
@@ -205,11 +202,14 @@ def grown_pace(lesson: Lesson, now: Progress, calls_wait: bool) -> float:
 
 
 def grown_count(lesson: Lesson, now: Progress, base: float, reached: float, step: float) -> float:
-    """One more call is tried in time. Then it grows as a pace does, to twice what is used."""
+    """One more call is tried in time. Each extra call that gets through allows one more."""
     calls = now.requests - lesson.since.requests
     if calls < lesson.patience:
         return base
-    return max(base + step, min(2 * reached + step, base * _growth(lesson, calls)))
+    figure = base + step + 2 * max(0, reached - base)
+    if lesson.window == 1:  # it may be a bucket, whose wait was rounded up to a second
+        return max(base + step, min(figure, base * _growth(lesson, calls)))
+    return figure
 
 
 def grown_share(lesson: Lesson, now: Progress, base: float, limit: float) -> float:

@@ -20,6 +20,8 @@ class Scope(NamedTuple):
     tenant: str | None = None  # whom the caller is serving; the server never learns it
 
 
+APART = "apart-"  # begins the `bucket` of a route that was found to have a limit of its own
+
 _COUNTED_APART = "key", "model", "account", "tenant"
 
 

@@ -70,6 +70,9 @@ class Traffic:
         self._recent.append(True)
         self._refused.append(now)
 
+    def forget_refusals(self) -> None:
+        self._recent.clear()
+
     def add(self, sample: Sample) -> None:
         samples = self._samples
         if len(samples) == MOST_SAMPLES:

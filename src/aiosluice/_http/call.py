@@ -44,12 +44,14 @@ class Call(Generic[R]):
         self._origin, self._sender, self.options = origin, sender, options
         self.request, self._headers = request, headers
         self.pricing = Pricing(origin, request, options.model, options.tokens, options.cost)
-        self.scope = Scope(key, self.pricing.model, options.account, None, options.tenant)
+        model = self.pricing.model
+        self.scope = Scope(key, model, options.account, None, options.tenant)
         self.max_wait = options.max_wait  # what is left of it
         self._sent = redirected  # some attempt has left
         self._took_effect = False  # some attempt may have
         self._rank = self._first_rank = next_rank()
         self._retrier: Retrier | None = None  # made at the first failure
+        origin.history.blame.calls.append((self._rank, model, request.method, request.url))
 
     @property
     def origin(self) -> Origin:
@@ -221,7 +223,7 @@ class Call(Generic[R]):
     async def _failed(self, attempt: Attempt, failure: Failure, response: R | None) -> bool:
         """Carry out the retry decision. True to send again; False to hand over what came."""
         origin, limiter, model = self._origin, self._origin.limiter, self.pricing.model
-        retrier = self._retrier = self._retrier or Retrier(origin, self._rank)
+        retrier = self._retrier = self._retrier or Retrier(origin, self.request, model, self._rank)
         self._took_effect |= failure.verdict == "failed"
         if failure.verdict == "throttled" and self.pricing.explains_refusal():
             failure = failure._replace(verdict="oversized")

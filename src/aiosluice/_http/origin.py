@@ -20,6 +20,7 @@ from ..providers import Provider, Retry, Tokens
 from ..providers._estimator import Estimator
 from ..providers._fitting import Fit
 from ..stores import Store
+from .blame import Blame
 from .delays import Delays
 from .readings import Readings
 from .resets import ResetClock
@@ -40,7 +41,7 @@ class History:
         self.fits: Recent[str | None, Fit] = Recent()
         self.streaks = FailureStreaks()
         self.delays = Delays()
-        self.routes = Routes()
+        self.routes, self.blame = Routes(), Blame()
         self.resets: Recent[Hashable, ResetClock] = Recent()
         self.repeats = self.repeated_tokens = 0
         self.hits = self.merges = 0
@@ -84,7 +85,10 @@ class Origin:
 
     def _describe(self, provider: Provider) -> None:
         self.provider, rules = provider, provider.tokens
-        self.readings = Readings(provider, self.limiter, self.history.routes, self.history.resets)
+        history = self.history
+        self.readings = Readings(
+            provider, self.limiter, history.routes, history.blame, history.resets
+        )
         units = self.limiter.units
         self.default_amounts = units.overlay(units.defaults, rules.reserve(0, 0) if rules else {})
         token_limits = [

@@ -12,21 +12,23 @@ from .._core.runtime import clock
 from .._limiter import Grant, ServerLimiter
 from ..providers import Provider, Request
 from ..providers._headers import PERIODS
+from .blame import Blame
 from .resets import ResetClock, Trip
 from .routes import Routes
 
 
 class Readings:
-    """For one origin. Every client of its budget in this process shares `routes` and `resets`."""
+    """For one origin. Every client of its budget in this process shares the last three."""
 
     def __init__(
         self,
         provider: Provider,
         limiter: ServerLimiter,
         routes: Routes,
+        blame: Blame,
         resets: Recent[Hashable, ResetClock],
     ) -> None:
-        self._limiter, self._routes, self._resets = limiter, routes, resets
+        self._limiter, self._routes, self._blame, self._resets = limiter, routes, blame, resets
         self._usual = provider.window
         known = [provider.window, *(limit.per for limit in provider.limits), *PERIODS.values()]
         self._periods = [period for period in known if period]
@@ -52,7 +54,7 @@ class Readings:
 
     def scope_of(self, request: Request, scope: Scope) -> Scope:
         """A call's scope, with the bucket that its route is now thought to be in."""
-        bucket = self._routes.bucket_of(request)
+        bucket = self._routes.bucket_of(request) or self._blame.bucket_of(request, scope.model)
         return scope._replace(bucket=bucket) if bucket else scope
 
     def route(self, readings: Sequence[Reading], request: Request, scope: Scope) -> Quota | None:

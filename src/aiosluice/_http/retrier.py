@@ -9,6 +9,7 @@ from .._core.feedback import Feedback
 from .._core.quota import Quota
 from .._core.runtime import clock
 from .._limiter import LONGEST_PAUSE, Grant
+from ..providers import Request
 from .failure import Failure
 from .origin import Origin
 from .retry import SINGLED_OUT, Decision, Tries, decide
@@ -17,8 +18,8 @@ _TEACHING = (403, 429, 503)
 
 
 class Retrier:
-    def __init__(self, origin: Origin, rank: int) -> None:
-        self._origin, self._rank = origin, rank
+    def __init__(self, origin: Origin, request: Request, model: str | None, rank: int) -> None:
+        self._origin, self._request, self._model, self._rank = origin, request, model, rank
         self.tries = Tries()
         self._first_refused = self._last_failed = inf
         self._teaches = False  # the last failure is evidence of the server's limit
@@ -86,8 +87,16 @@ class Retrier:
 
     async def teach(self, grant: Grant) -> None:
         """The last step for a failure, after its grant has been settled."""
-        if self._teaches:
-            await self._origin.limiter.learner(grant).refused(grant)
+        origin = self._origin
+        if not self._teaches:
+            return
+        learner, blame = origin.limiter.learner(grant), origin.history.blame
+        may_be_apart = origin.retry.probe and not (origin.provider.shrinks or grant.quotas.route)
+        if may_be_apart and blame.note_refusal(self._request, self._model, self._rank):
+            origin.history.streaks.pop(grant.server_id, None)
+            await learner.forget(grant)
+        else:
+            await learner.refused(grant)
 
     def _had_success(self, grant: Grant) -> bool:
         return grant.sent_at - self._origin.limiter.accepted_at < LONGEST_PAUSE

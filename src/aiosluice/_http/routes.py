@@ -7,6 +7,8 @@ from itertools import dropwhile
 from typing import NamedTuple
 from zlib import crc32
 
+from yarl import URL
+
 from .._core.recent import Recent
 from ..providers import Request
 
@@ -30,7 +32,7 @@ class Routes:
         self._branches: Recent[_Route, _Branch] = Recent()
 
     def note(self, request: Request, bucket: str) -> None:
-        route = _route(request)
+        route = route_of(request.method, request.url)
         self._buckets.pop(route, None)  # so that a route in use is the last to be dropped
         self._buckets.add(route, bucket)
         for size in range(2, len(route)):
@@ -47,9 +49,9 @@ class Routes:
         """
         if not self._buckets:
             return None
-        route = _route(request)
+        route = route_of(request.method, request.url)
         bucket = self._buckets.get(route) or self._of_siblings(route) or _stand_in(route)
-        match _segments(request):
+        match _segments(request.url):
             case [kind, owner, *_] if kind in _OWNERS and owner.isdigit():
                 return f"{bucket} {owner}"
         return bucket
@@ -61,13 +63,13 @@ class Routes:
         return None
 
 
-def _segments(request: Request) -> list[str]:
-    return list(dropwhile(_MOUNT.fullmatch, request.url.raw_parts[1:]))[:DEEPEST]
+def _segments(url: URL) -> list[str]:
+    return list(dropwhile(_MOUNT.fullmatch, url.raw_parts[1:]))[:DEEPEST]
 
 
-def _route(request: Request) -> _Route:
+def route_of(method: str, url: URL) -> _Route:
     """Numbers are ids, and all alike."""
-    return request.method, *("#" if part.isdigit() else part for part in _segments(request))
+    return method, *("#" if part.isdigit() else part for part in _segments(url))
 
 
 def _stand_in(route: _Route) -> str:

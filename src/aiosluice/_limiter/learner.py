@@ -20,8 +20,10 @@ from .lessons import Meters
 
 SHORTEST_WAIT = 0.02  # seconds, as are those below
 GROW_EVERY = 0.05
+OVERDUE = 1.0  # a task that is this late was on a loop that has ended
 BRIEF = 3.0  # 503s that last longer are an outage, unless the limit is known to be slow
 RELATED = 60.0  # a block this soon after another confirms it
+RECURS = 3600.0  # and a long block this soon after another long one
 NOISY_FOR = 300.0  # refusals teach nothing for so long, once they have proved to come at any pace
 
 
@@ -53,14 +55,15 @@ class Learner:
         self._recovered = self._concluded = -inf  # the last block's end, and when we learned of it
         self._blocked = 0.0  # for how long it lasted
         self._first_wait = 0.0  # before a probe, at the known pace; 0 if there is none
-        self._noisy_until = -inf
-        self._growing: asyncio.Task[None] | None = None
+        self._long_block_ended = self._noisy_until = -inf
+        self._grows_at = inf  # when a task is due to grow the lesson
 
     # What a call's attempts report.
 
     async def accepted(self, grant: Grant) -> None:
         """Call this before the grant hears of the reply, which lets more calls go."""
-        now, sent, seen, block = clock(), grant.sent_at, grant.seen, self._block
+        now, sent, seen = clock(), grant.sent_at, grant.seen
+        block = self._block_at(sent)
         self.traffic.note_accepted(sent, seen.in_flight + 1, now)
         if block and block.end_at(sent, _tokens_with(grant), in_order=block.lesson.pace < inf):
             self._block, self._concluded = None, now
@@ -68,14 +71,15 @@ class Learner:
                 self._conclude(block, await Meters.read(grant), grant)
             self._recovered, self._blocked = sent, sent - block.began
             self.traffic.most_in_flight = 0
-        elif not block and seen.has_lesson and (not self._growing or self._growing.done()):
-            self._growing = spawn(self._grow(grant))
+        elif not block and seen.has_lesson:
+            await self._grow_soon(grant, now)
         grant.sample = Sample(sent, now - grant.age(now), seen.requests)
         self.traffic.add(grant.sample)
 
     def note_refusal(self, grant: Grant, asked: float | None, overloaded: bool) -> None:
         """`refused` follows, once the pause is in force and the grant has been settled."""
-        now, sent, block = clock(), grant.sent_at, self._block
+        now, sent = clock(), grant.sent_at
+        block = self._block_at(sent)
         requests = grant.seen.requests - self.traffic.refused_since(sent)
         size, tokens = grant.reserved_of("tokens"), _tokens_with(grant)
         refusal = Refusal(sent, now, now, asked or 0, size, requests, tokens)
@@ -101,6 +105,15 @@ class Learner:
             if _keeps_calls_back(meters.lesson, block):
                 meters.resume()
 
+    async def forget(self, grant: Grant) -> None:
+        """In place of `refused`, if the refusals have proved to be about one route alone."""
+        self._block, self._concluded = None, clock()
+        self.traffic.forget_refusals()
+        with suppress(StoreUnavailable):
+            meters = await Meters.read(grant)
+            meters.teach(Lesson(), meters.progress)
+            meters.resume()
+
     # What the retry decision asks.
 
     def is_flood(self) -> bool:
@@ -121,10 +134,7 @@ class Learner:
         block, now = self._block, clock()
         if block is None:
             return SHORTEST_WAIT
-        fill, first_wait = (
-            self.traffic.fill(block.began, now, block.total),
-            self._first_wait,
-        )
+        fill, first_wait = self.traffic.fill(block.began, now, block.total), self._first_wait
         if fill and not first_wait:  # a bucket makes up for a wait that is short beside its burst
             first_wait = min(fill.requests / 100, 0.3)
         return block.next_probe(fill, max(first_wait, SHORTEST_WAIT), now)
@@ -137,6 +147,12 @@ class Learner:
         return max(BRIEF, 3 * max(block.interval, self._first_wait, self._blocked * returned))
 
     # While the server refuses.
+
+    def _block_at(self, sent: float) -> _OpenBlock | None:
+        """The open block. One that nobody went on probing is dropped, as its end was not seen."""
+        if (block := self._block) and block.was_abandoned(sent, block.interval):
+            self._block = None
+        return self._block
 
     def _measure(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
         if block.read_at == inf:
@@ -202,13 +218,19 @@ class Learner:
         if self._trust_windows or block.read_at == inf:
             return
         if not block.explained and meters.lesson.since.at <= block.read_at:
-            lasted = recovery.sent_at - block.began
-            if block.overloaded and lasted > self._longest_throttle(block):  # it was an outage
+            if self._was_outage(block, recovery.sent_at):
                 meters.teach(block.lesson, meters.progress)
             elif self._shows_a_limit(block):
                 self._draw(block, meters, recovery)
         if not meters.lesson.is_empty:
             meters.resume()
+
+    def _was_outage(self, block: _OpenBlock, ended: float) -> bool:
+        """Long 429s that a proven lesson cannot explain show another limit only if they recur."""
+        if ended - block.began <= self._longest_throttle(block):
+            return False
+        before, self._long_block_ended = self._long_block_ended, ended
+        return block.overloaded or (block.lesson.confirmed and block.began - before > RECURS)
 
     def _shows_a_limit(self, block: _OpenBlock) -> bool:
         """A stray refusal does not, unless the server has asked us to wait for an unknown limit."""
@@ -248,9 +270,23 @@ class Learner:
         brief = block.seconds <= 3 * self.traffic.latency
         return full and brief and recovery.seen.in_flight < block.in_flight < inf
 
+    # While it accepts.
+
+    async def _grow_soon(self, grant: Grant, now: float) -> None:
+        """An extra call that left together with another would test only the server's burst."""
+        if self._grows_at == inf:
+            delay = GROW_EVERY + random.random() * min(self.traffic.latency, 1)
+            self._grows_at = now + delay
+            spawn(self._grow_after(delay, grant))
+        elif now > self._grows_at + OVERDUE:
+            await self._grow(grant)
+
+    async def _grow_after(self, delay: float, grant: Grant) -> None:
+        await asyncio.sleep(delay)
+        await self._grow(grant)
+
     async def _grow(self, grant: Grant) -> None:
-        # An extra call that left together with another would test only the server's burst.
-        await asyncio.sleep(GROW_EVERY + random.random() * min(self.traffic.latency, 1))
+        self._grows_at = inf
         with suppress(StoreUnavailable):
             meters = await Meters.read(grant)
             if not (meters.lesson.is_empty or self._block):

@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass
 from math import inf
 
-from .._core.limits import Limit, Scope, check_tenant
+from .._core.limits import APART, Limit, Scope, check_tenant
 from .._core.quota import MeterId, Quota, Quotas
 from .._core.runtime import clock, fork_aware, running_loop
 from ..stores import Store
@@ -97,7 +97,9 @@ class QuotaCache:
         declared = [self._declared(limit, scope_of(limit.scope)) for limit in self._limits]
         if self._http is None:
             return Quotas(scope, declared)
-        names = self._http.scope
+        names, named = self._http.scope, scope.bucket
+        if named and named.startswith(APART):
+            names, named = (*names, "bucket"), None
         server = self._server("requests", scope_of(names))
         if self._unknown:  # so it is approached by doubling
             server.probe, server.ordinary = True, 0
@@ -105,7 +107,7 @@ class QuotaCache:
         windowless = not any(q.id.unit == "tokens" and q.per and not q.burst for q in theirs)
         has_tokens = "tokens" in self._units and (windowless or not self._http.trust_windows)
         tokens = self._server("tokens", scope_of(names)) if has_tokens else None
-        route = self._server("requests", scope_of((*names, "bucket"))) if scope.bucket else None
+        route = self._server("requests", scope_of((*names, "bucket"))) if named else None
         if route:
             route.probe, route.ordinary = True, 0
         return Quotas(scope, declared, server, tokens, route)
