@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal, NamedTuple
@@ -81,16 +81,16 @@ class Quotas:
         route: Quota | None = None,
     ) -> None:
         self.scope = scope
-        self.declared = tuple(declared)  # those of the user's limits
+        self.declared = declared = tuple(declared)  # those of the user's limits
         # HTTP calls also need server meters, through which the server's feedback acts.
         self.server = server  # counts requests
         self.server_tokens = server_tokens  # counts tokens, unless a declared window is trusted to
         self.route = route  # counts the requests of one of the server's named buckets
-        counts = [quota for quota in declared if not quota.burst]
-        self.buckets = tuple(quota for quota in declared if quota.burst)
-        self.windows = tuple(quota for quota in counts if quota.per is not None)
-        self.server_windows = tuple(q for q in self.windows if not q.own) if server else ()
-        self.with_entries = (*counts, *filter(None, (server, server_tokens, route)))
+        self.buckets = _those(declared, lambda quota: quota.burst)
+        counts = _those(declared, lambda quota: not quota.burst)
+        self.windows = _those(counts, lambda quota: quota.per)
+        self.server_windows = _those(self.windows, lambda quota: server and not quota.own)
+        self.with_entries = counts + tuple(filter(None, (server, server_tokens, route)))
         self.all = self.with_entries + self.buckets
         for position, quota in enumerate(self.all):
             quota.position = position
@@ -99,6 +99,12 @@ class Quotas:
         # The end of a call frees its slots, and makes its refundable amounts final.
         closing = (quota for quota in counts if quota.per is None or quota.refundable)
         self.closing = (*closing, *filter(None, [server_tokens]))
+
+
+def _those(quotas: tuple[Quota, ...], test: Callable[[Quota], object]) -> tuple[Quota, ...]:
+    """To save memory, it is the same tuple if all pass."""
+    passed = tuple(filter(test, quotas))
+    return quotas if passed == quotas else passed
 
 
 class Seen(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 
 from .._core.limits import APART, Limit, Scope, check_tenant
@@ -48,10 +48,11 @@ class QuotaCache:
         margin: float | None,
         server: Server | None,
     ) -> None:
-        self._store, self._budget, self._limits, self._units = store, budget, limits, units
+        self._store, self._budget, self._units = store, budget, units
         self.terms, self._own, self._margin, self._http = terms, own, margin, server
         self._unknown = all(lim.limit == inf for lim in limits if lim.per and lim not in own)
         self._caps_tenants = any("tenant" in limit.scope for limit in limits)
+        self._patterns = [(limit.scope, self._pattern(limit)) for limit in limits]
         self._period = max(1, min([60, *(limit.per for limit in limits if limit.per)]))
         self.after_fork()
         fork_aware.add(self)
@@ -94,7 +95,8 @@ class QuotaCache:
         def scope_of(names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
             return tuple((name, values[name]) for name in names)
 
-        declared = [self._declared(limit, scope_of(limit.scope)) for limit in self._limits]
+        scopes = {names: scope_of(names) for names, _ in self._patterns}
+        declared = [self._declared(pattern, scopes[names]) for names, pattern in self._patterns]
         if self._http is None:
             return Quotas(scope, declared)
         names, named = self._http.scope, scope.bucket
@@ -117,10 +119,15 @@ class QuotaCache:
         meter = self._store.meter(id)
         return Quota(id, meter, inf, None, self._units[unit], assumed=True, ordinary=inf)
 
-    def _declared(self, limit: Limit, scope: tuple[tuple[str, str | None], ...]) -> Quota:
+    def _declared(self, pattern: Quota, scope: tuple[tuple[str, str | None], ...]) -> Quota:
+        id = pattern.id._replace(scope=scope)
+        return replace(pattern, id=id, meter=self._store.meter(id))
+
+    def _pattern(self, limit: Limit) -> Quota:
+        """A limit's quota with no scope and no meter. Those of all scopes share its figures."""
         per, size, http = limit.per and float(limit.per), float(limit.limit), self._http
-        id = MeterId(self._budget, limit.unit, per, scope, "bucket" if limit.burst else "count")
-        quota = Quota(id, self._store.meter(id), size, per, self._units[limit.unit])
+        id = MeterId(self._budget, limit.unit, per, (), "bucket" if limit.burst else "count")
+        quota = Quota(id, None, size, per, self._units[limit.unit])
         quota.assumed, quota.ordinary, quota.own = limit.assumed, inf, limit in self._own
         if per is None:
             return quota
