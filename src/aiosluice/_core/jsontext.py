@@ -21,6 +21,14 @@ def dump(value: Any) -> bytes:
     return json.dumps(value).encode()
 
 
+def compact(value: Any) -> str:
+    """For measuring, so any value is written somehow."""
+    try:
+        return _encode(value).decode()
+    except (TypeError, ValueError, OverflowError, msgspec.MsgspecError):
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+
+
 def load(text: bytes | str) -> Any:
     """msgspec refuses a NaN, a lone surrogate and any encoding but UTF-8."""
     try:

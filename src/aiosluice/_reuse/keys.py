@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 from yarl import URL
 
+from .._core import jsontext
 from .._http import CallOptions, Origin
 
 # Any other header may be a credential or change the answer, and so is a part of the key.
@@ -47,7 +48,7 @@ class Identity(NamedTuple):
 
     def with_body(self, kind: str, body: dict[str, Any]) -> bytes:
         """Only the outer fields are sorted, since a model sees the order of a schema's."""
-        return key_of(self.digest, json.dumps([kind, sorted(body.items())]))
+        return sha256(self.digest + jsontext.dump([kind, dict(sorted(body.items()))])).digest()
 
 
 def key_of(digest: bytes, text: str) -> bytes:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from string import ascii_letters
 from typing import Any
+
+from .._core import jsontext
 
 _OPTIONS = frozenset(
     {"model", "max_tokens", "user", "metadata", "stream_options", "stop", "encoding_format"}
@@ -60,8 +61,10 @@ def measure(body: dict[str, Any], tokenizer: Callable[[str], int] | None) -> Pro
             continue
         fields.append(name)
         if name == "messages" and type(value) is list:
-            for message in value:  # Plain text with a role is the usual case, and is taken at once.
+            for message in value:  # A role with text is the usual case, and is taken at once.
                 content = type(message) is dict and len(message) == 2 and message.get("content")
+                if type(content) is list and len(content) == 1 and (text := _text_of(content[0])):
+                    content, structure = text, structure + 4
                 if type(content) is str and content[:5] != "data:":
                     texts.append(content)
                     structure += 4
@@ -70,7 +73,7 @@ def measure(body: dict[str, Any], tokenizer: Callable[[str], int] | None) -> Pro
         elif name not in _SCHEMAS:
             pending.append((name, value))
         elif value:
-            texts.append(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str))
+            texts.append(jsontext.compact(value))
             fields += _tool_types(value)
     for name, value in pending:  # which grows as it is read
         if isinstance(value, str):
@@ -119,6 +122,12 @@ def measure(body: dict[str, Any], tokenizer: Callable[[str], int] | None) -> Pro
         tuple(fields),
         tuple(sorted(set(media))) if media else (),
     )
+
+
+def _text_of(part: Any) -> str | None:
+    """None unless the part is plain text."""
+    text = type(part) is dict and len(part) == 2 and "type" in part and part.get("text")
+    return text if type(text) is str and text[:5] != "data:" else None
 
 
 def _tool_types(tools: Any) -> list[str]:
