@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 import tracemalloc
 from collections import defaultdict, deque
 from contextlib import aclosing
@@ -188,6 +189,21 @@ async def memory(calls, keys):
         tracemalloc.stop()
 
 
+async def status_of(keys):
+    """The CPU seconds of `status()`: in all, and the most between two turns of another task."""
+    limiter, longest = three_limits(), 0
+    for key in range(keys):
+        async with limiter.reserve(tokens=1000, key=str(key), model="m"):
+            pass
+    gc.collect()
+    began, reading = time.process_time(), asyncio.ensure_future(limiter.status())
+    while not reading.done():
+        before = time.process_time()
+        await asyncio.sleep(0)
+        longest = max(longest, time.process_time() - before)
+    return time.process_time() - began, longest
+
+
 def compare(title, costs):
     ours = costs["aiosluice"].cpu
     rows = [(name, cost.micros, f"{ours / cost.cpu:.3g}") for name, cost in costs.items()]
@@ -248,3 +264,9 @@ def run(options):
             full, idle = runner.run(memory(count, keys))
         rows.append((f"{count:,}", f"{keys:,}", f"{full / count:,.0f}", f"{idle:,}"))
     yield table(("Calls in the window", "Keys", "Bytes a call", "Bytes once idle"), rows)
+
+    rows = []
+    for keys in crowd // 10, 10 * crowd:
+        whole, longest = asyncio.run(status_of(keys))
+        rows.append((f"{keys:,}", f"{whole * 1e3:,.0f}", f"{longest * 1e3:.0f}"))
+    yield table(("Keys in `status()`", "CPU ms in all", "Longest hold on the loop, ms"), rows)

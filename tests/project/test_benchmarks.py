@@ -14,7 +14,7 @@ TABLES = {
     "real_limiters": 1,
     "fitting": 1,
     "estimate": 1,
-    "cpu": 5,
+    "cpu": 6,
     "session": 2,
     "reuse": 3,
     "stores": 3,
