@@ -20,6 +20,7 @@ class Scope(NamedTuple):
     tenant: str | None = None  # whom the caller is serving; the server never learns it
 
 
+APART = "apart-"  # begins the `bucket` of a route that was found to have a limit of its own
 # The tenant of calls that no cap may hold up, because all tenants wait for them.
 UNCAPPED = "\0uncapped"
 

@@ -171,9 +171,7 @@ class Tenants:
         charge = waiter.charge or self.charge(waiter, now)
         assert charge.share
         contest = charge.share.contest
-        if (
-            _line(waiter).count == 1
-        ):  # so that an endless supply of new tenants cannot stop the clock
+        if _line(waiter).count == 1:  # or an endless supply of new tenants would stop the clock
             step = contest.cost(charge.amounts) / max(contest.weight, charge.share.weight)
             self._contests.set_clock(contest, contest.clock + step)
         else:
