@@ -34,8 +34,11 @@ def simulator(options):
     return Userbot(options.requests, options.tokens, seed=options.seed, **network(options))
 
 
-async def flood(options, others, named, lead):
-    """The flood's seconds, the others' waits, and the 429s. The others begin `lead` s earlier."""
+async def flood(options, others, named, lead, workers=None):
+    """The flood's seconds, the others' waits, and the 429s. The others begin `lead` s earlier.
+
+    The flood queues all its calls at once, unless it has only so many `workers`.
+    """
     loop, waits, calls, draw = asyncio.get_running_loop(), [], [], random.Random(options.seed)
     gap, chars, ceiling = others
 
@@ -59,7 +62,12 @@ async def flood(options, others, named, lead):
         bodies = (
             chat(options.prompt_chars, n, max_tokens=options.max_tokens) for n in range(count)
         )
-        await asyncio.gather(*(ask("flood", body) for body in bodies))
+
+        async def worker():
+            for body in bodies:
+                await ask("flood", body)
+
+        await asyncio.gather(*(worker() for _ in range(workers or count)))
         seconds = loop.time() - began
         arrivals.cancel()
         await asyncio.gather(*calls)
@@ -119,12 +127,13 @@ def run(options):
     rows = []
     for name, others in OTHERS.items():
         plain = None
-        for manner, named, lead in [
+        for manner, *how in [
             ("No tenants", False, 30),
             ("Tenants", True, 30),
+            ("Tenants; the flood has 20 workers", True, 30, 20),
             ("Tenants; the others begin 15 s after the flood", True, 0),
         ]:
-            seconds, waits, refused = in_virtual_time(flood(options, others, named, lead))
+            seconds, waits, refused = in_virtual_time(flood(options, others, *how))
             plain = plain or seconds
             spread = statistics.median(waits), waits[int(0.95 * len(waits))]
             took = f"{seconds:.0f} s ({seconds / plain - 1:+.1%})"
