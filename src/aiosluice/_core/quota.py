@@ -105,6 +105,14 @@ class Quotas:
         closing = (quota for quota in counts if quota.per is None or quota.refundable)
         self.closing = (*closing, *filter(None, [server_tokens]))
 
+    def for_scope(self, scope: Scope) -> Quotas:
+        """The same quotas, for a scope that none of them counts apart."""
+        same = object.__new__(Quotas)
+        for name in Quotas.__slots__:
+            setattr(same, name, getattr(self, name))
+        same.scope = scope
+        return same
+
 
 def _those(quotas: tuple[Quota, ...], test: Callable[[Quota], object]) -> tuple[Quota, ...]:
     """To save memory, it is the same tuple if all pass."""

@@ -54,11 +54,12 @@ class Permit:
         limiter, reservation, loop = self._limiter, self._reservation, get_running_loop()
         scheduler = self._scheduler = limiter._memory_scheduler or limiter._scheduler(loop)
         take, now, quotas = limiter._take, loop.time(), reservation.quotas
+        tenant = quotas.scope.tenant
         if (
             take is None
             or limiter._local
             or (scheduler.waiters and not scheduler.is_clear(quotas.budget, quotas.keys))
-            or (quotas.scope.tenant is not None and scheduler.is_scarce(quotas.budget, now))
+            or (tenant is not None and scheduler.is_scarce(quotas.budget, now))
             or take(reservation, now) is not None
         ):
             self._state, future = _WAITING, loop.create_future()
@@ -76,7 +77,7 @@ class Permit:
                     limiter._emit("gave_up", model, error=type(error).__name__)
                 raise
             self._charge = waiter.charge
-        elif quotas.scope.tenant is not None:
+        elif tenant is not None:
             self._charge = scheduler.note_use(reservation, now)
         self._state = _OPEN
         if limiter._hook is not None:

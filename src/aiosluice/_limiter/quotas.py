@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from math import inf
 
@@ -86,9 +85,7 @@ class QuotaCache:
     def _make(self, scope: Scope) -> Quotas:
         check_tenant(scope.tenant)
         if scope.tenant is not None and not self._caps_tenants:  # so all have the same quotas
-            quotas = copy(self.get(scope._replace(tenant=None)))
-            quotas.scope = scope
-            return quotas
+            return self.get(scope._replace(tenant=None)).for_scope(scope)
         values = {name: None if v is None else str(v) for name, v in scope._asdict().items()}
         values["key"] = values["key"] and key_digest(values["key"])
 
