@@ -120,6 +120,26 @@ async def drain(tenants, calls):
     return await timed(work(), calls)
 
 
+async def take_turns(tenants, calls):
+    """Each tenant always has one call waiting, and five go through each second."""
+    loop, turns = asyncio.get_running_loop(), iter(range(calls))
+    limiter = Limiter(Rate(5, per=1), Rate(PLENTY, unit="tokens"), margin=0)
+
+    async def caller(tenant):
+        for _ in turns:
+            async with limiter.reserve(tokens=1000, tenant=tenant) as permit:
+                permit.settle(tokens=400)
+
+    async def work():
+        names = [f"t{number}" for number in range(tenants)] or [None] * 10
+        everyone = asyncio.gather(*map(caller, names))
+        while not everyone.done():
+            await asyncio.sleep(0)
+            loop.now += 1
+
+    return await timed(work(), calls)
+
+
 def run(options):
     if not installed("looptime"):
         yield "This section is left out: looptime is not installed."
@@ -144,7 +164,8 @@ def run(options):
     yield table(header, in_virtual_time(shares(options)))
 
     calls, crowd = scaled(20_000, options), scaled(10_000, options)
-    contenders = {count: partial(drain, count, calls) for count in (0, 10, 1000, crowd)}
+    counts, kinds = (0, 10, 1000, crowd), (drain, take_turns)
+    contenders = {(n, kind): partial(kind, n, calls) for n in counts for kind in kinds}
     costs = best(contenders, min(options.rounds, 3), ManualLoop)
-    rows = [(f"{count:,}" if count else "None", cost.micros) for count, cost in costs.items()]
-    yield table((f"Tenants of {calls:,} waiting calls", "CPU µs a call"), rows)
+    rows = [(f"{n:,}" if n else "None", *(costs[n, kind].micros for kind in kinds)) for n in counts]
+    yield table(("Waiting tenants", "CPU µs a call, all queued at once", "One call each"), rows)
