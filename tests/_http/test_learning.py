@@ -8,7 +8,7 @@ import pytest
 from limiters import Bucket, Concurrent, Fixed, Flaky, Load, Sliding, Weighted
 from support import CHAT, about, ask, call, chat, now, reply, serve, session, start, virtual
 
-from aiosluice import Provider, Rate, RetriesExhausted, SluiceError
+from aiosluice import MemoryStore, Provider, Rate, RetriesExhausted, Retry, SluiceError
 from aiosluice.providers import Tokens
 from aiosluice.testing import Userbot
 
@@ -172,12 +172,54 @@ async def test_one_spell_of_429s_does_not_undo_a_proven_pace(seconds):
     assert (load.lost, load.share(now() - 20) >= 0.9) == (0, True)
 
 
-async def test_a_long_window_behind_a_pace_is_learned_when_it_recurs():
+async def test_a_long_window_behind_a_pace_is_used_whole():
     load, window = Load(Bucket(600, 60)), Sliding(300, 60)
     by_pace = load.model.wait
     load.model.wait = lambda size: by_pace(size) or window.wait(size)
-    await load.keep_busy(load.client(Provider("api")), 480)
-    assert (load.lost, load.share() >= 0.45, load.refused_share(240) <= 0.03) == (0, True, True)
+    await load.keep_busy(load.client(Provider("api")), 300)
+    assert (load.lost, len(load.accepted), load.refused_share(0) <= 0.08) == (0, 1500, True)
+
+
+@pytest.mark.parametrize("name", ["fixed", "haproxy"])
+async def test_a_spell_that_passed_for_a_long_window_is_found_out(name):
+    load = Load(MODELS[name]())
+    usual = load.model.wait
+    load.model.wait = lambda size: 1 if len(load.accepted) >= 50 and now() < 29 else usual(size)
+    client = load.client(Provider("api"))
+    await load.keep_busy(client, 32)
+    assert [text.endswith("per 30 s") for text in await learned(load.transport)] == [True]
+    await load.keep_busy(client, 60)
+    assert (load.lost, load.share(now() - 30) >= 0.9) == (0, True)
+
+
+class Fleet(MemoryStore):
+    """The clients that are made under each `process` remember calls apart, as processes do."""
+
+    process = 0
+
+    def in_process(self, name, make):
+        return super().in_process((name, self.process), make)
+
+
+async def test_a_process_learns_from_a_burst_that_another_made():
+    load, store = Load(MODELS["haproxy"]()), Fleet()
+    await seconds_for(load.client(Provider("api"), store), 50)
+    store.process += 1
+    await load.keep_busy(load.client(Provider("api"), store), 40)
+    assert (load.lost, load.share() >= 0.8, len(load.refused) < 70) == (0, True, True)
+
+
+async def test_a_process_does_not_lengthen_its_pauses_while_another_gets_through():
+    async with serve(lambda _, n: reply(429 if n % 2 else 200)) as server:
+        store, provider = Fleet(), Provider("api", retry=Retry(attempts=1))
+        async with session(provider, server, store=store) as lucky:
+            store.process += 1
+            async with session(provider, server, store=store) as unlucky:
+                for _ in range(6):
+                    await call(lucky)
+                    with pytest.raises(RetriesExhausted):
+                        await call(unlucky)
+    assert now() < 15
 
 
 async def test_idle_time_is_not_taken_for_a_time_of_refusal():

@@ -30,6 +30,7 @@ FEW = 4  # refusals
 CALM = 30  # calls without a refusal
 EARLY, LATE = 0.6, 2  # of the patience: between these, a refusal was expected
 OUTGROWN = 16  # a pace that has grown this many times is dropped, once no call waits
+LONG_WINDOW = 10  # seconds; a spell of refusals may pass for a window as long as this
 NEAR = 0.75  # of a count: a refusal below this has some other cause
 SLIGHT = 0.1  # of a declared limit: a use this low is not what drew a refusal
 STEEPEST = 0.4  # one refusal leaves at least this much of a pace or a share
@@ -69,6 +70,10 @@ class Lesson:
     @property
     def is_empty(self) -> bool:
         return not self.allowed and self.pace == self.in_flight == inf
+
+    @property
+    def is_doubtful_window(self) -> bool:
+        return self.window >= LONG_WINDOW and not (self.confirmed or self.declared)
 
     @property
     def is_noise(self) -> bool:
@@ -135,8 +140,13 @@ def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -
 def revised_window(
     lesson: Lesson, levels: Mapping[str, float], refused: Mapping[str, float]
 ) -> Lesson | None:
-    """None if the window was too empty to explain the refusal, or keeps having to be lowered."""
+    """None if the window was too empty to explain the refusal, or keeps having to be lowered.
+
+    A shorter window would refuse a new one's first test too, so that block is probed to its end.
+    """
     allowed = lesson.allowed
+    if lesson.is_doubtful_window:
+        return None
     if any(levels[unit] + refused[unit] > allowed[unit] for unit in allowed):  # we were testing it
         raised = {unit: max(allowed[unit], levels[unit]) for unit in allowed}
         return _tested(replace(lesson, allowed=raised), True, allowed["requests"])
@@ -146,6 +156,13 @@ def revised_window(
     return _tested(
         replace(lesson, allowed={**allowed, unit: levels[unit]}), False, allowed["requests"]
     )
+
+
+def confirmed_window(lesson: Lesson, fill: Fill | None, recovered: float) -> Lesson | None:
+    """None if the server had room again so soon that its window is a shorter one."""
+    if fill and recovered - fill.began < NEAR * lesson.window:
+        return None
+    return _tested(lesson, True, lesson.allowed["requests"])
 
 
 def revised_pace(

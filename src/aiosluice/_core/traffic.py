@@ -12,6 +12,7 @@ from typing import NamedTuple
 DENSE, RECENT = 3, 8  # so many refusals among so many replies are no accident
 SHORTEST_REST = 0.02  # seconds
 MOST_SAMPLES, MOST_TIMES = 512, 64
+MOST_UNSEEN = 1000  # calls of other processes that may be taken for one burst
 
 _at = attrgetter("at")
 
@@ -106,13 +107,18 @@ class Traffic:
         `total` is how many calls all processes have sent, without the refused ones.
         """
         samples = self._samples
-        if not samples:
-            return None
         later = (i for i in range(len(samples) - 1, 0, -1) if samples[i].sent <= full_at)
         first = next((i for i in later if self._follows_rest(i, end)), 0)
         ours = samples[first:]
+        unseen = min((sample.earlier for sample in ours), default=total)
         requests = sum(sample.requests for sample in ours)
-        everyones = max(requests, total - min(sample.earlier for sample in ours))
+        everyones = max(requests, total - unseen)
+        if first == 0 and unseen > everyones:  # other processes made most before this one began
+            began, calls = min([full_at, *(sample.at for sample in ours)]), unseen + everyones
+            burst = Fill(began, calls, 0, [Sample(began, began, 0, calls)])
+            return burst if unseen <= MOST_UNSEEN else None
+        if not ours:
+            return None
         tokens = sum(sample.tokens for sample in ours) * everyones / requests
         return Fill(ours[0].at, everyones, tokens, ours)
 

@@ -55,7 +55,8 @@ class Retrier:
         can_retry: bool,
     ) -> Decision:
         origin, now = self._origin, clock()
-        asked, streak = failure.asked_wait(), origin.history.streaks.current(grant.server_id, now)
+        asked = failure.asked_wait()
+        streak = origin.history.streaks.current(grant.server_id, grant.seen, now)
         so_far = streak.note_failure(self._rank, grant.sent_at, now)
         self._count(grant, failure, now)
         decision = decide(
@@ -99,7 +100,9 @@ class Retrier:
             await learner.refused(grant)
 
     def _had_success(self, grant: Grant) -> bool:
-        return grant.sent_at - self._origin.limiter.accepted_at < LONGEST_PAUSE
+        """Lately, in this process or in another."""
+        ours = grant.sent_at - self._origin.limiter.accepted_at < LONGEST_PAUSE
+        return ours or grant.seen.requests > grant.seen.in_flight
 
     def _next_probe(self, grant: Grant) -> float | None:
         if self._teaches and self._had_success(grant):

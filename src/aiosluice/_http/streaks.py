@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from math import inf
 
-from .._core.quota import MeterId
+from .._core.quota import MeterId, Seen
 from .._core.recent import Recent
 from .retry import OUTAGE, Streak
 
@@ -23,6 +23,7 @@ class FailureStreak:
     paused_until: float = -inf
     asked_before: float = 0  # the wait that the server asked for at the pause before the last
     asked: float = 0
+    most_sent: float = 0  # by all processes, without refused calls, when any of its calls left
 
     def note_failure(self, rank: int, sent: float, now: float) -> Streak:
         """Gives the streak as the retry decision needs it."""
@@ -41,11 +42,14 @@ class FailureStreak:
 
 
 class FailureStreaks(Recent[MeterId, FailureStreak]):
-    def current(self, scope: MeterId, now: float) -> FailureStreak:
+    def current(self, scope: MeterId, seen: Seen, now: float) -> FailureStreak:
+        """`seen` is the failed call's. A streak also ends when another process has a success."""
         streak = self.get(scope)
-        if streak is None or now > streak.expires:
+        accepted = seen.requests - seen.in_flight
+        if streak is None or now > streak.expires or accepted > streak.most_sent:
             self.pop(scope, None)
             streak = self.add(scope, FailureStreak(now))
+        streak.most_sent = max(streak.most_sent, seen.requests)
         return streak
 
     def note_success(self, scope: MeterId, sent: float) -> None:

@@ -246,6 +246,9 @@ class Learner:
         fill = self.traffic.fill(block.began, recovered, now.requests)
         window = fill and block.window(fill, recovered)
         crowded = old.pace == old.in_flight == inf and self._was_crowded(block, recovery)
+        if old.is_doubtful_window and (same := rules.confirmed_window(old, fill, recovered)):
+            meters.teach(same, now)
+            return
         if fill and window and not (crowded and window < 8 * self.traffic.latency):
             lesson = rules.window_lesson(fill, window)
         elif crowded:
