@@ -1,9 +1,6 @@
 """Which replies `aiosluice run` saves, and that it writes each one whole and without the key."""
 
-import asyncio
 import json
-import os
-import sys
 from base64 import b64decode
 from collections import Counter
 from decimal import Decimal
@@ -11,8 +8,12 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
+import support
 from aiohttp import web
-from support import hang_up, serve
+from click.testing import CliRunner
+
+from aiosluice.cli import cli
+from aiosluice.providers import Retry
 
 SAVED, REFUSED, UNKNOWN = None, "refused", "outcome_unknown"
 JSON, TEXT = "application/json", "text/plain"
@@ -31,10 +32,12 @@ def redirect(status):
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, serve, monkeypatch):
     """Run rows, each named and given its replies in turn. The last reply is repeated."""
+    delay = Retry.delay
+    monkeypatch.setattr(Retry, "delay", lambda *arguments: delay(*arguments) / 1000)
 
-    async def run(rows, *options, method="POST", key=KEY, times=1):
+    def run(rows, *options, method="POST", key=KEY, times=1):
         seen, output = Counter(), tmp_path / "out"
 
         def handle(request, _):
@@ -44,20 +47,18 @@ def run(tmp_path):
 
         calls = [{"custom_id": n, "method": method, "url": f"/{n}", "body": {}} for n in rows]
         (tmp_path / "in").write_text("\n".join(map(json.dumps, calls)))
-        async with serve(handle) as server:
-            command = ["run", str(tmp_path / "in"), "-o", str(output), "--base-url", server.url]
-            for _ in range(times):
-                process = await asyncio.create_subprocess_exec(
-                    *[sys.executable, "-m", "aiosluice", *command, "--requests", "9999", *options],
-                    env=os.environ | {"AIOSLUICE_API_KEY": key},
-                    stderr=asyncio.subprocess.PIPE,
-                )
-                said = (await process.communicate())[1].decode()
+        url = serve(support.serve(handle)).url
+        command = ["run", str(tmp_path / "in"), "-o", str(output), "--base-url", url]
+        for _ in range(times):
+            result = CliRunner(env={"AIOSLUICE_API_KEY": key}).invoke(
+                cli, [*command, "--requests", "9999", *options], catch_exceptions=False
+            )
+        said = result.output
         text = output.read_text(encoding="ascii")
         lines = {strict(line)["custom_id"]: line for line in text.splitlines()}
         errors = {name: strict(line)["error"] for name, line in lines.items()}
         codes = {name: error and error["code"] for name, error in errors.items()}
-        assert process.returncode == any(codes.values()), said
+        assert result.exit_code == any(codes.values()), said
         return SimpleNamespace(lines=lines, codes=codes, seen=seen, written=text + said)
 
     return run
@@ -79,7 +80,7 @@ def original(line):
     return line.partition('"body": ')[2].rpartition('}, "error": ')[0].encode()
 
 
-async def test_an_answer_is_saved_byte_for_byte_on_a_line_of_strict_json(run):
+def test_an_answer_is_saved_byte_for_byte_on_a_line_of_strict_json(run):
     digits = "0.12345678901234567890123"
     answers = {
         "compact": (b'{"a":[1,2.50]}', JSON, {"a": [1, 2.5]}),
@@ -98,14 +99,14 @@ async def test_an_answer_is_saved_byte_for_byte_on_a_line_of_strict_json(run):
         "undeclared": (b"perch\xe9", TEXT, None),
         "audio": (bytes(range(256)), "audio/mpeg", None),
     }
-    result = await run({name: [send(*case[:2])] for name, case in answers.items()}, times=2)
+    result = run({name: [send(*case[:2])] for name, case in answers.items()}, times=2)
     assert (result.codes, result.seen) == (dict.fromkeys(answers), dict.fromkeys(answers, 1))
     for name, (data, _, parsed) in answers.items():
         assert (original(result.lines[name]), body(result.lines[name])) == (data, parsed)
     assert "body_base64" not in result.lines["compact"]
 
 
-async def test_only_real_answers_are_saved_and_only_refusals_are_sent_again(run):
+def test_only_real_answers_are_saved_and_only_refusals_are_sent_again(run):
     limited = {"error": {"code": 429, "message": "Slow down"}}
     cases = [
         (REFUSED, send(limited)),
@@ -139,12 +140,12 @@ async def test_only_real_answers_are_saved_and_only_refusals_are_sent_again(run)
         (REFUSED, send(status=505)),
         *[(UNKNOWN, send(PAGE, "text/html", status)) for status in (507, 520, 524, 599)],
     ]
-    result = await run({str(n): [reply] for n, (_, reply) in enumerate(cases)}, times=2)
+    result = run({str(n): [reply] for n, (_, reply) in enumerate(cases)}, times=2)
     assert result.codes == {str(n): code for n, (code, _) in enumerate(cases)}
     assert result.seen == {str(n): 1 + (code == REFUSED) for n, (code, _) in enumerate(cases)}
 
 
-async def test_a_redirect_is_saved_only_if_it_leads_to_the_answer(run):
+def test_a_redirect_is_saved_only_if_it_leads_to_the_answer(run):
     cases = {
         "moved": (SAVED, redirect(307), send({"a": 1})),
         "result": (SAVED, redirect(303), send({"a": 1})),
@@ -155,7 +156,7 @@ async def test_a_redirect_is_saved_only_if_it_leads_to_the_answer(run):
         "result-lost": (UNKNOWN, redirect(303), send(status=404)),
         "result-unavailable": (UNKNOWN, redirect(303), send(status=503)),
     }
-    result = await run({name: case[1:] for name, case in cases.items()})
+    result = run({name: case[1:] for name, case in cases.items()})
     assert result.codes == {name: case[0] for name, case in cases.items()}
 
 
@@ -173,12 +174,12 @@ async def test_a_redirect_is_saved_only_if_it_leads_to_the_answer(run):
         ("POST", ["--provider", "anthropic"], [529], REFUSED),
     ],
 )
-async def test_a_row_is_unknown_if_any_attempt_may_have_run(run, method, options, statuses, code):
-    replies = [send({}, status=status) if status else hang_up for status in statuses]
-    assert (await run({"a": replies}, *options, method=method)).codes == {"a": code}
+def test_a_row_is_unknown_if_any_attempt_may_have_run(run, method, options, statuses, code):
+    replies = [send({}, status=status) if status else support.hang_up for status in statuses]
+    assert run({"a": replies}, *options, method=method).codes == {"a": code}
 
 
-async def test_the_key_is_hidden_however_the_body_spells_it(run):
+def test_the_key_is_hidden_however_the_body_spells_it(run):
     echo = f'{{"key": "{KEY}"}}'
     rows = {
         "plain": send(echo.encode(), **{"x-request-id": KEY}),
@@ -189,7 +190,7 @@ async def test_the_key_is_hidden_however_the_body_spells_it(run):
         "binary": send(b"\xff" + KEY.encode() + KEY.encode("utf-16-le"), "audio/wav"),
         "lookalike": send(["\n" + KEY[1:]]),
     }
-    result = await run({name: [reply] for name, reply in rows.items()})
+    result = run({name: [reply] for name, reply in rows.items()})
     assert body(result.lines.pop("lookalike")) == ["\n" + KEY[1:]]
     assert result.written.count("0123456789") == 1
     assert original(result.lines.pop("binary")) == b"\xff" + b"*" * (3 * len(KEY) - 1) + b"\0"
@@ -198,6 +199,6 @@ async def test_the_key_is_hidden_however_the_body_spells_it(run):
 
 
 @pytest.mark.parametrize("key", ["aiosluice", "response", "1234.5678"])
-async def test_hiding_a_key_never_damages_the_line(run, key):
-    result = await run({"a": [send([1234.5678, key])]}, key=key, times=2)
+def test_hiding_a_key_never_damages_the_line(run, key):
+    result = run({"a": [send([1234.5678, key])]}, key=key, times=2)
     assert (body(result.lines["a"]), result.seen) == ([Decimal("1234.5678"), "[API key]"], {"a": 1})
