@@ -122,3 +122,10 @@ def test_a_json_array_is_read_in_pieces(desk, monkeypatch, indent):
 def test_a_bad_array_is_named(desk, content, message):
     desk.write("in.json", content)
     assert message in desk.run("--path", "/p", source="in.json", status=2)
+
+
+@pytest.mark.parametrize("row", [{"params": CHAT}, {"url": "/v1/chat/completions", "body": CHAT}])
+def test_metadata_beside_a_batch_rows_body_is_kept_and_not_sent(desk, row):
+    desk.jsonl({"custom_id": "a", "metadata": {"user_id": "7"}} | row)
+    desk.run(source="in.jsonl")
+    assert (desk.bodies, desk.lines()[0]["metadata"]) == ([CHAT], {"user_id": "7"})

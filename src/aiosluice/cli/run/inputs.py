@@ -20,7 +20,6 @@ from .text import read_pieces, whole_lines
 MOST_FAULTS = 20
 SMALL_BODY = 2000  # bytes
 SELECT = f"SELECT {', '.join(Call._fields)} FROM calls"
-WITHHELD = "SELECT 1 FROM calls WHERE metadata IS NOT NULL AND instr(body, ?) != 1"
 
 
 class Calls:
@@ -37,12 +36,8 @@ class Calls:
         on_row: Callable[[Draft, Any], None] | None = None,
     ) -> None:
         """`on_row` is shown each good row's draft, and the JSON value that it came from, if any."""
-        self._recipe, self._quote, self._keep_cells, self._on_row = (
-            recipe,
-            quote,
-            keep_cells,
-            on_row,
-        )
+        self._recipe, self._quote = recipe, quote
+        self._keep_cells, self._on_row = keep_cells, on_row
         self._faults: list[str] = []
         self._longest_quoted = 0
         # A table is written from another thread, which only reads, with queries of its own.
@@ -96,21 +91,27 @@ class Calls:
         self.db.close()
 
     def _read_json(self, source: Path, encoding: str) -> None:
+        has_metadata = withholds_metadata = False
         for line, row in read_values(read_pieces(source, encoding), self._fault):
             if not isinstance(row, dict):
                 self._fault(line, "not a JSON object")
                 continue
             draft = self._recipe.draft(row)
-            if self._add(line, self._recipe.call, draft) and self._on_row:
+            if not self._add(line, self._recipe.call, draft):
+                continue
+            if self._on_row:
                 self._on_row(draft, row)
+            if draft.metadata is not None:
+                has_metadata = True
+                withholds_metadata |= draft.is_bare and not self._recipe.sends_metadata(draft)
         self.height = self.count
-        if self.db.execute("SELECT 1 FROM calls WHERE metadata IS NOT NULL").fetchone():
+        if has_metadata:
             self.header.names.append("metadata")
-            if self.db.execute(WITHHELD, (b'{"metadata":',)).fetchone():
-                say(
-                    "metadata goes to the output. It is not sent where the endpoint is not known "
-                    'to take it, unless it is inside a batch row\'s "body".'
-                )
+        if withholds_metadata:
+            say(
+                "metadata is copied to the output. It is not sent, as this endpoint is not known "
+                'to take it. To send it, put it inside a batch row\'s "body".'
+            )
 
     def _read_table(self, source: Path, encoding: str, table: Table) -> None:
         template = Template(self._recipe)
@@ -128,9 +129,7 @@ class Calls:
             for line, custom_id, prompt, cells in table.rows(grid, self._fault):
                 is_call = prompt and self._add(line, template.call, custom_id, prompt)
                 if prompt and self._on_row:
-                    self._on_row(
-                        Draft(custom_id, "POST", template.path, template.asking(prompt)), None
-                    )
+                    self._on_row(template.draft(custom_id, prompt), None)
                 if self._keep_cells:
                     kept = self.count if is_call else None, pickle.dumps(tuple(cells))
                     self.db.execute("INSERT INTO cells VALUES (?, ?)", kept)

@@ -17,7 +17,6 @@ from .messages import Refusal
 from .table import Table
 
 METHODS = ("POST", "GET", "PUT", "PATCH", "DELETE")
-BATCH_FIELDS = {"custom_id", "method", "url", "body"}
 # Left out of a call's digest. They are part of the stored format, so no preset may change them.
 CEILING_FIELDS = (
     *("max_tokens", "max_completion_tokens", "max_output_tokens"),
@@ -46,6 +45,9 @@ class Draft(NamedTuple):
     method: str
     url: Any
     body: Any
+    metadata: Any = (
+        None  # the user's tag, which stands beside the body or among a bare one's fields
+    )
     is_bare: bool = False
 
 
@@ -64,33 +66,35 @@ class Recipe:
 
     def draft(self, row: dict[str, Any]) -> Draft:
         """Tell which form a JSON row is in."""
-        custom_id = row.get("custom_id")
-        if len(row.keys() & BATCH_FIELDS) > 1:
+        custom_id, tag = row.get("custom_id"), row.get("metadata")
+        if is_openai_row(row):
             method, url = str(row.get("method", "POST")).upper(), row.get("url", self.path)
-            return Draft("" if custom_id is None else custom_id, method, url, row.get("body"))
-        if row.keys() == {"custom_id", "params"} and field_at(row, "params.messages"):
-            return Draft(custom_id, "POST", self.path or "/v1/messages", row["params"])
-        body = {name: value for name, value in row.items() if name != "custom_id"}
-        return Draft(custom_id, "POST", self.path, body, is_bare=True)
+            return Draft("" if custom_id is None else custom_id, method, url, row.get("body"), tag)
+        body = {name: value for name, value in row.items() if name not in ("custom_id", "metadata")}
+        if "custom_id" in row and body.keys() == {"params"} and field_at(body, "params.messages"):
+            return Draft(custom_id, "POST", self.path or "/v1/messages", body["params"], tag)
+        return Draft(custom_id, "POST", self.path, body, tag, is_bare=True)
+
+    def sends_metadata(self, draft: Draft) -> bool:
+        return draft.is_bare and shape_of(draft.url).takes_metadata(draft.metadata, self.preset)
 
     def call(self, row: int, draft: Draft) -> Call:
         """Give the call, or raise `ValueError` with what is wrong."""
-        custom_id, method, url, body, is_bare = draft
+        custom_id, method, url, body, tag, _ = draft
         custom_id = f"row-{row}" if custom_id is None else custom_id
         self._check(custom_id, method, url, body)
+        metadata = None if tag is None else compact(tag)
         if body is None:
-            return Call(row, str(custom_id), method, url, None, _digest(method, url, ""), 0, None)
-        tag = body.get("metadata") if is_bare else None
-        if is_bare and "metadata" in body:
-            body = {name: value for name, value in body.items() if name != "metadata"}
+            digest = _digest(method, url, "")
+            return Call(row, str(custom_id), method, url, None, digest, 0, metadata)
         body = self._shaped(body, method, url)
         if body.get("stream"):
             raise ValueError('answers are saved whole: remove "stream"')
         digest = _digest(method, url, _question(body))
-        if tag is not None and shape_of(url).takes_metadata(tag, self.preset):
+        if self.sends_metadata(draft):
             body = {"metadata": tag} | body
         ceiling = ceiling_of(body, CEILING_FIELDS) or 0
-        data, metadata = compact(body).encode(), None if tag is None else compact(tag)
+        data = compact(body).encode()
         return Call(row, str(custom_id), method, url, data, digest, ceiling, metadata)
 
     def _shaped(self, body: Body, method: str, url: str) -> Body:
@@ -133,13 +137,13 @@ class Template:
     """A table's calls differ only in their prompt, so the rest is built and checked once."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.path = path = recipe.path or chat_path(recipe.preset, recipe.model)
+        self._path = path = recipe.path or chat_path(recipe.preset, recipe.model)
         has_model = recipe.model or "model" in dict(recipe.settings)
         if not (has_model or recipe.rules.endpoint("POST", URL(path).path).model):
             raise Refusal("A table needs --model.")
-        self.asking, mark = shape_of(path).asking, secrets.token_hex(16)
+        mark = secrets.token_hex(16)  # stands for the prompt
         try:
-            model = recipe.call(1, Draft(None, "POST", path, self.asking(mark)))
+            model = recipe.call(1, self.draft(None, mark))
         except ValueError as error:
             raise Refusal(str(error)) from error
         body = (model.body or b"").decode()
@@ -149,13 +153,21 @@ class Template:
         self._question = _question(json.loads(body)).split(compact(mark))
         self._max_tokens = model.max_tokens
 
+    def draft(self, custom_id: str | None, prompt: str) -> Draft:
+        return Draft(custom_id, "POST", self._path, shape_of(self._path).asking(prompt))
+
     def call(self, row: int, custom_id: str | None, prompt: str) -> Call:
         if custom_id == "":
             raise ValueError("the id is missing")
         text = compact(prompt)
-        body, digest = text.join(self._body), _digest("POST", self.path, text.join(self._question))
+        body = text.join(self._body).encode()
+        digest = _digest("POST", self._path, text.join(self._question))
         name = custom_id or f"row-{row}"
-        return Call(row, name, "POST", self.path, body.encode(), digest, self._max_tokens, None)
+        return Call(row, name, "POST", self._path, body, digest, self._max_tokens, None)
+
+
+def is_openai_row(row: dict[str, Any]) -> bool:
+    return len(row.keys() & {"custom_id", "method", "url", "body"}) > 1
 
 
 @lru_cache(maxsize=64)

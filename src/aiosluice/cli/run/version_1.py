@@ -11,7 +11,7 @@ from .files import Files
 from .inputs import Calls
 from .journal import Journal
 from .messages import Refusal
-from .recipe import BATCH_FIELDS, Draft, Recipe, compact
+from .recipe import Draft, Recipe, compact, is_openai_row
 
 _CEILINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -26,11 +26,12 @@ class Upgrade:
         self._rows = 0  # that the old input had
 
     def see(self, draft: Draft, value: Any) -> None:
+        """`value` is the JSON row that the draft came from, or None for a table's row."""
         if self._rows:
             return
         self._seen += 1
         body = draft.body
-        if value is not None and len(value.keys() & BATCH_FIELDS) < 2:
+        if value is not None and not is_openai_row(value):
             body = {name: field for name, field in value.items() if name != "custom_id"}
         custom_id = f"row-{self._seen}" if draft.custom_id is None else str(draft.custom_id)
         data = None if body is None else compact(self._filled(dict(body), draft.url)).encode()
@@ -52,7 +53,7 @@ class Upgrade:
         files, db, run = self._files, self._journal.db, self._fingerprint
         if not self._rows or self._recipe.system is not None or self._recipe.settings:
             raise Refusal(
-                f"{files.output} is from release 0.1.0, and the input or prompt has changed since.",
+                f"{files.output} is from release 0.1.0, and the input or options have changed.",
                 "Run the earlier command on the earlier input once, adding --limit 0 to send "
                 "nothing. After that, changes cost only the rows that they touch.",
             )
