@@ -239,3 +239,24 @@ def test_version_1_under_a_tables_name_becomes_the_record_and_takes_new_rows(des
     header, saved, *_ = desk.table()
     assert header == ["custom_id", "body", "answer", "error", "name", "score"]
     assert (saved[0], saved[4:], len(desk.lines("out.csv.jsonl"))) == ("saved", ["saved", "1"], 7)
+
+
+def test_with_ids_removed_and_added_rows_are_not_taken_for_a_change(desk):
+    def run(ids, *options, prefix="", status=0):
+        desk.write("in.csv", "custom_id,text\n" + "".join(f"{prefix}{n},t{n}\n" for n in ids))
+        return desk.run(*options, status=status)
+
+    run(range(100))
+    run(range(60, 160))
+    assert len(desk.asked()) == 160
+    assert "100 of the 100 rows" in run(range(60, 160), "--model", "n", prefix="new", status=2)
+    assert "100 of the 100 rows" in run(range(60, 170), "--model", "n", status=2)
+
+
+def test_a_trial_of_a_higher_ceiling_leaves_the_other_cut_answers_in_place(desk):
+    desk.texts("abc", "def")
+    desk.run("--max-tokens", "2")
+    desk.run("--max-tokens", "5", "--limit", "1")
+    assert desk.answers() == numbered("ABC", "DE")
+    desk.run("--max-tokens", "5")
+    assert (desk.asked(), desk.answers()) == (["abc", "abc", "def", "def"], numbered("ABC", "DEF"))

@@ -40,8 +40,15 @@ class Match(NamedTuple):
     is_relabelled: bool  # the row now has another id or tag
 
 
-_SERVES = f"""(l.reach = {WHOLE} OR l.reach = c.max_tokens
-    OR (c.max_tokens > 0 AND l.reach > c.max_tokens))"""
+class Changes(NamedTuple):
+    """What today's input does to the record's lines."""
+
+    paid: int  # all that were not refused
+    cut: int  # of those, cut short by a lower ceiling than their row now has
+    outdated: int  # of the others, those whose call no row makes
+    asked_again: int  # of the outdated, those whose row was changed and not removed
+
+
 _UNMATCHED = f"l.state != {REFUSED} AND l.rowid NOT IN (SELECT line FROM matches)"
 
 
@@ -57,15 +64,19 @@ class Matching:
     def add(self, lines: Iterable[Stored]) -> None:
         self._db.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", lines)
 
-    def match(self) -> None:
+    def match(self, last_row: int) -> None:
+        """A row after `last_row` will not be asked in this run, so it keeps a cut answer."""
+        serves = f"""(l.reach = {WHOLE} OR l.reach = c.max_tokens
+            OR (c.max_tokens > 0 AND l.reach > c.max_tokens)
+            OR (l.is_cut AND c.row > {last_row}))"""
         # An answer that came back from the earlier ones is in both files, and counts once.
         self._db.executescript(f"""
             INSERT OR IGNORE INTO matches
             SELECT c.row, l.rowid FROM lines l CROSS JOIN calls c USING (custom_id, digest)
-            WHERE NOT l.is_earlier AND l.state != {REFUSED} AND {_SERVES};
+            WHERE NOT l.is_earlier AND l.state != {REFUSED} AND {serves};
 
             CREATE TABLE spare AS
-            SELECT l.rowid AS line, digest, reach, row_number() OVER (
+            SELECT l.rowid AS line, digest, reach, is_cut, row_number() OVER (
                 PARTITION BY digest
                 ORDER BY reach DESC, state, is_earlier, length(custom_id), custom_id
             ) AS place
@@ -80,7 +91,7 @@ class Matching:
                 ) AS place
                 FROM calls
                 WHERE row NOT IN (SELECT row FROM matches) AND digest IN (SELECT digest FROM spare)
-            ) c CROSS JOIN spare l USING (digest, place) WHERE {_SERVES}""")
+            ) c CROSS JOIN spare l USING (digest, place) WHERE {serves}""")
 
     def matches(self) -> Iterator[Match]:
         """In the order of the lines."""
@@ -102,17 +113,20 @@ class Matching:
     def count_lines(self) -> int:
         return self._count("lines WHERE NOT is_earlier")
 
-    def count_paid(self) -> int:
-        return self._count(f"lines WHERE NOT is_earlier AND state != {REFUSED}")
-
-    def count_unmatched(self) -> tuple[int, int]:
-        """The record's paid lines that have no row, and how many of those are merely cut short."""
+    def changes(self) -> Changes:
+        """An edited row is known by its id. If ids are only places, any new row may be one."""
+        paid = self._count(f"lines WHERE NOT is_earlier AND state != {REFUSED}")
         lines = f"lines l WHERE NOT is_earlier AND {_UNMATCHED}"
-        asked = "SELECT digest FROM calls WHERE row NOT IN (SELECT row FROM matches)"
-        return self._count(lines), self._count(f"{lines} AND is_cut AND digest IN ({asked})")
-
-    def count_new_rows(self) -> int:
-        return self._count("calls") - self._count("matches")
+        new_rows = "calls WHERE row NOT IN (SELECT row FROM matches)"
+        if not (unmatched := self._count(lines)):
+            return Changes(paid, cut=0, outdated=0, asked_again=0)
+        is_cut = f"is_cut AND digest IN (SELECT digest FROM {new_rows})"
+        cut = self._count(f"{lines} AND {is_cut}")
+        edited = outdated = unmatched - cut
+        if unmatched < paid:  # Otherwise the ids may have changed with everything else.
+            edited = self._count(f"""{lines} AND NOT ({is_cut}) AND (
+                custom_id GLOB 'row-[1-9]*' OR custom_id IN (SELECT custom_id FROM {new_rows}))""")
+        return Changes(paid, cut, outdated, min(edited, self._count(new_rows) - cut))
 
     def _count(self, rows: str) -> int:
         return int(self._db.execute(f"SELECT count(*) FROM {rows}").fetchone()[0])

@@ -51,7 +51,7 @@ class Resumption:
         if size_of(files.earlier):
             matching.add(self._read(files.earlier, self._journal.earlier_from))
         if matching.count_lines() or size_of(files.earlier):
-            matching.match()
+            matching.match(self._wishes.last_row)
         self._check_changes()
         with ExitStack() as stack:
             paths = [path for path in (files.record, files.earlier) if path.exists()]
@@ -137,9 +137,7 @@ class Resumption:
                 yield of_job or lines.write(id, custom_id, None, "null", error)
 
     def _check_changes(self) -> None:
-        unmatched, cut = self._matching.count_unmatched()
-        again = min(unmatched, self._matching.count_new_rows()) - cut
-        paid = self._matching.count_paid()
+        paid, cut, outdated, again = self._matching.changes()
         is_many = again > max(FEW_ROWS, FEW_SHARE * paid) or again == paid > 1
         if is_many and not self._wishes.ask_again:
             raise Refusal(
@@ -149,9 +147,9 @@ class Resumption:
             )
         if cut:
             say(f"Answers that a lower max_tokens cut short, to be asked again: {cut:,}")
-        if unmatched > cut:
+        if outdated:
             where = self._files.earlier.name
-            say(f"Answers to rows since changed or removed, kept in {where}: {unmatched - cut:,}")
+            say(f"Answers to rows since changed or removed, kept in {where}: {outdated:,}")
 
     def _is_followed(self, match: Match) -> bool:
         is_due = match.row <= self._wishes.last_row and not self._is_resent(match)
