@@ -36,6 +36,10 @@ def test_long_instructions_in_the_prompt_go_once_too(desk):
     system, user = desk.bodies[0]["messages"]
     assert system["content"].endswith("Be {very} brief. " * 20)
     assert json.loads(user["content"]) == {"r1": "a!", "r2": "b!"}
+    desk.run("--pack", "2", "--prompt", "Q: {text}" + " Be {{very}} brief." * 20, output="other")
+    system, user = desk.bodies[1]["messages"]
+    assert system["content"].endswith(" Be {very} brief." * 20)
+    assert json.loads(user["content"]) == {"r1": "Q: a", "r2": "Q: b"}
 
 
 @pytest.mark.parametrize(
@@ -44,6 +48,9 @@ def test_long_instructions_in_the_prompt_go_once_too(desk):
         lambda answers: json.dumps(dict(reversed(answers.items()))),
         lambda answers: f"Sure {{ok}}:\n```json\n{json.dumps(answers, indent=2)}\n```\nDone.",
         lambda answers: json.dumps({"answers": answers | {"r99": "stray"}}),
+        lambda answers: json.dumps([{id: answer} for id, answer in answers.items()]),
+        lambda answers: "\n".join(json.dumps({id: answer}) for id, answer in answers.items()),
+        lambda answers: json.dumps(answers).upper(),
         lambda answers: json.dumps({"note": "hi", **answers}),
         lambda answers: f'<think>{{"r1": "draft"}}</think>{json.dumps(answers)}',
     ],
@@ -63,10 +70,11 @@ def test_answers_are_matched_by_id(desk, packed):
         (lambda a: json.dumps({k: v for k, v in a.items() if v not in "CD"}), [1, 1, 2, 10], 2, 2),
         (lambda a: json.dumps(a | {"r10": None}), [1, 10], 1, 1),
         (lambda a: json.dumps(a)[:-1] + ', "r9": "?"}', [1, 10], 1, 1),
+        (lambda a: f'{{"r10": "draft"}} No: {json.dumps(a | {"r10": None})}', [1, 10], 1, 1),
         (lambda a: json.dumps(a)[:70], [4, 10], 4, 0),
         (lambda a: json.dumps(list(a.values())), [1] * 10 + [2, 2, 2, 2, 3, 3, 5, 5, 10], 10, 10),
     ],
-    ids=["left out", "null", "twice", "cut", "by position"],
+    ids=["left out", "null", "twice", "draft", "cut", "by position"],
 )
 def test_missing_rows_are_asked_in_smaller_groups(desk, packed, expected, again, alone):
     desk.packed = packed

@@ -18,7 +18,7 @@ INSTRUCTIONS = (
     "had come alone: all other instructions apply to each answer. Reply with only a JSON object "
     "from the same ids to the answers."
 )
-LONG_PREAMBLE = 200  # characters; a --prompt that begins with this many has them sent once
+LONG_TEXT = 200  # characters; a --prompt that begins or ends with this many has them sent once
 TOKENS_AROUND_AN_ANSWER = 8  # for its id, quotes and indentation, and its part of a fence
 # With these, the reply could not be the object that is asked for, or could not be shared out.
 OBSTACLES = (
@@ -28,16 +28,23 @@ OBSTACLES = (
     "generationConfig.stopSequences",
 )
 
-_OPENING = re.compile(r'[{,](?=\s*"r\d+"\s*:)')
+_OPENING = re.compile(r'[{,](?=\s*"[rR]\d+"\s*:)')
 _NAME = re.compile(r'\s*"([^"\\]*)"\s*:\s*')
 _AFTER_VALUE = re.compile(r"\s*([,}])")
 _decode = json.JSONDecoder(strict=False).raw_decode  # Models leave line breaks in strings.
 
 
 class Packing:
-    def __init__(self, size: int, preamble: str = "") -> None:
+    def __init__(self, size: int, start: str = "", end: str = "") -> None:
+        """Every prompt begins with `start` and ends with `end`."""
         self.size = size
-        self._preamble = preamble if len(preamble) >= LONG_PREAMBLE else ""
+        self._start, self._end = (text if len(text) >= LONG_TEXT else "" for text in (start, end))
+        self._instructions = INSTRUCTIONS
+        for verb, text in ("begins", self._start), ("ends", self._end):
+            if text:
+                self._instructions += (
+                    f"\nEach request {verb} with this text, left out of it:\n{text}"
+                )
 
     def kind(self, url: str, body: Body) -> str | None:
         shape = shape_of(url)
@@ -49,20 +56,18 @@ class Packing:
         return compact(shape.with_prompt(body, ""))
 
     def join(self, url: str, bodies: Sequence[Body]) -> Body:
-        shape, instructions = shape_of(url), INSTRUCTIONS
-        if self._preamble:
-            instructions += (
-                f" Each request begins with this text, left out of it:\n{self._preamble}"
-            )
+        shape = shape_of(url)
         prompts = {
-            _id(place): (shape.prompt_of(body) or "").removeprefix(self._preamble)
+            _id(place): (shape.prompt_of(body) or "")
+            .removeprefix(self._start)
+            .removesuffix(self._end)
             for place, body in enumerate(bodies)
         }
         body = shape.with_prompt(bodies[0], json.dumps(prompts, ensure_ascii=False))
         for field in CEILING_FIELDS:
             if ceiling := whole_number(field_at(body, field)):
                 body = with_field(body, field, (ceiling + TOKENS_AROUND_AN_ANSWER) * len(bodies))
-        return shape.instructed(body, instructions)
+        return shape.instructed(body, self._instructions)
 
     def split(self, reply: Reply, rows: int) -> list[Any]:
         pairs = _pairs(text_of(reply.document) or "")
@@ -88,17 +93,20 @@ def _pairs(text: str) -> list[tuple[str, Any]]:
     """The whole pairs of the last object of ids in a text, even if that object is cut off.
 
     What surrounds it is passed over: a Markdown fence, a remark, or the model's earlier drafts.
+    Objects that follow each other directly, as in a list or one on a line, count as one.
     """
     pairs: list[tuple[str, Any]] = []
     at = 0
     while opening := _OPENING.search(text, at):
-        pairs, at = [] if opening[0] == "{" else pairs, opening.end()
+        if opening[0] == "{" and text[at : opening.start()].strip() not in ("", ","):
+            pairs = []
+        at = opening.end()
         with suppress(ValueError, RecursionError):
             while name := _NAME.match(text, at):
                 value, end = _decode(text, name.end())
                 if not (after := _AFTER_VALUE.match(text, end)):
                     break
-                pairs.append((name[1], value))
+                pairs.append((name[1].lower(), value))
                 at = after.end()
                 if after[1] == "}":
                     break

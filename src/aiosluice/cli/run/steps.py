@@ -83,7 +83,7 @@ class _Run:
         calls.read(given.source, given.encoding)
         self._last_row = calls.count if given.limit is None else min(given.limit, calls.count)
         if given.pack > 1:
-            packing = Packing(given.pack, table.preamble if table else "")
+            packing = Packing(given.pack, *table.frame) if table else Packing(given.pack)
             if not any(c.body and packing.kind(c.url, json.loads(c.body)) for c in calls):
                 raise Refusal(
                     "--pack needs calls that end in a user's text, and ask for one answer "

@@ -12,6 +12,7 @@ from .messages import Fault, Refusal, say
 HEADER_LINES = 50  # how far down a header is looked for
 ONE_COLUMN = "\x1f"  # stands for no separator: in a lone column, commas are text
 FIELD = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
+BRACES = ("{{", "}}")
 TOTAL = re.compile(r"(grand |sub ?)?total[eis]?( complessivo| generale)?:?")
 FIGURE = re.compile(r"[\d\s.,'%€$£()+-]+")
 UNCALCULATED = "formula"  # in place of a number format, for a formula that has no saved value
@@ -59,21 +60,22 @@ class Table:
 
     @cached_property
     def _fields(self) -> list[str]:
-        return [part[1:-1] for part in self._parts[1::2] if part not in ("{{", "}}")]
+        return [part[1:-1] for part in self._parts[1::2] if part not in BRACES]
 
     @cached_property
     def _wanted(self) -> list[str]:
         return [*self._fields, *filter(None, [self.id_column])]
 
     @property
-    def preamble(self) -> str:
-        """The text that every row's prompt begins with."""
-        text = self._parts[0]
-        for brace, after in zip(self._parts[1::2], self._parts[2::2], strict=True):
-            if brace not in ("{{", "}}"):
-                break
-            text += brace[0] + after
-        return text
+    def frame(self) -> tuple[str, str]:
+        """The text that every row's prompt begins with, and the text that it ends with."""
+        texts = [""]  # between the columns
+        for place, part in enumerate(self._parts):
+            if place % 2 and part not in BRACES:
+                texts.append("")
+            else:
+                texts[-1] += part[0] if place % 2 else part
+        return texts[0], texts[-1]
 
     @property
     def top_lines(self) -> int:
