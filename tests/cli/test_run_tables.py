@@ -54,6 +54,7 @@ def sheet(desk):
         (12345678, "000-00-0000", "012-34-5678"),
         (2.675, "0.00", "2.68"),
         (2.5, "0", "3"),
+        (-0.001, "0.00", "0.00"),
         (0.5, "#.0#", ".5"),
         (0.256, "0.0%", "25.6%"),
         (-1234567.5, "#,##0.00", "-1,234,567.50"),
@@ -91,6 +92,13 @@ def test_a_workbook_goes_in_as_seen_and_comes_out_with_its_types(desk):
         ["007", "", 12, "", "aside", "007||12", ""],
     ]
     assert (desk.folder / "in.xlsx").read_bytes() == before
+
+
+def test_the_built_in_accounting_format_is_read_and_written_whole(desk):
+    workbook(desk, Data=[["Text"], [(-1234.5, 44)]])
+    desk.run(**XLSX)
+    desk.run(source="out.xlsx", output="again.csv")
+    assert desk.asked() == ["$(1,234.50)"] * 2
 
 
 def test_the_sheet_is_chosen_only_if_there_is_no_doubt(desk):

@@ -71,7 +71,9 @@ def _number(value: Decimal, number_format: str) -> str:
     if not any(token in _DIGITS for token in tokens):
         parts = (general.lstrip("-") if t.lower() == "general" else _literal(t) for t in tokens)
         return sign + "".join(parts).strip()
-    return sign + _filled(abs(value), tokens).strip()
+    text = _filled(abs(value), tokens).strip()
+    is_minus_zero = sign and text == _filled(Decimal(0), tokens).strip()
+    return text if is_minus_zero else sign + text
 
 
 def _filled(value: Decimal, tokens: list[str]) -> str:

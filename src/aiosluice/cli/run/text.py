@@ -27,7 +27,7 @@ def read_pieces(source: Path, encoding: str) -> Iterator[str]:
         raise Refusal(
             f"line {line} is not {encoding} text. Save the file as UTF-8, or name its "
             "encoding: --encoding cp1252 for Western European Excel's CSV, "
-            "--encoding utf-16 for its Unicode Text."
+            "--encoding utf-16 for its Unicode Text. A workbook's name must end in .xlsx."
         ) from error
     except (OSError, LookupError) as error:
         raise Refusal(f"Cannot read the input: {error}") from error

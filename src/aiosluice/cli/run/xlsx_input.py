@@ -11,6 +11,7 @@ from zipfile import ZipFile
 
 from openpyxl import load_workbook
 from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 from .cell_formats import shown
 from .messages import Refusal
@@ -20,6 +21,8 @@ from .writers import MOST_ROWS
 LARGEST_UNPACKED = 250_000_000  # bytes
 # How a workbook spells a control character or an underscore. openpyxl leaves these in the text.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_")
+# openpyxl spells the built-in accounting format without the semicolons between its sections.
+_MENDED = {BUILTIN_FORMATS[44]: BUILTIN_FORMATS[44].replace(")_(", ");_(")}
 
 
 @contextmanager
@@ -113,7 +116,7 @@ class _Workbook:
                     if isinstance(value, str):
                         text = _unescaped(value)
                     elif value is not None:
-                        typed[column] = value, cell.number_format
+                        typed[column] = value, _MENDED.get(form := cell.number_format, form)
                         text = shown(*typed[column])
                     elif cell.data_type == "n":  # blank, or a formula that was never calculated
                         written = written or next(found for at, found in formulas if at == line)
