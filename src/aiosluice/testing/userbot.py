@@ -95,9 +95,8 @@ class Userbot(Simulator):
     def _packed_answer(self, body: dict[str, Any]) -> str | None:
         """A call of `aiosluice run --pack` is answered with an object that has the same ids."""
         with suppress(ValueError, TypeError, LookupError, AttributeError):
-            if (text := body["messages"][-1]["content"]).startswith('{"r1"') and not body.get(
-                "stream"
-            ):
+            text = body["messages"][-1]["content"]
+            if text.startswith('{"r1"') and not body.get("stream"):
                 prompts = json.loads(text).items()
                 return json.dumps({id: "bla " * self._answer(prompt) for id, prompt in prompts})
         return None

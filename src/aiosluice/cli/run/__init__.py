@@ -6,7 +6,6 @@ import json
 import os
 import sqlite3
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -15,6 +14,7 @@ from click import option
 from ... import SluiceError
 from ...bulk import CONCURRENCY
 from .messages import printable
+from .options import Options
 from .recipe import compact
 from .steps import run_all
 
@@ -97,7 +97,7 @@ def run(**options: Any) -> None:
 
     Exit status: 0 when every row is saved, 1 while any is not, 2 if the run could not start.
     """
-    given = SimpleNamespace(**options)
+    given = Options(**options)
     if given.output is None and not given.dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
     if given.poll is not None and (given.no_poll or given.pack > 1):

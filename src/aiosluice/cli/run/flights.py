@@ -32,10 +32,10 @@ class _Stopped(Exception):
 class Flight:
     """One call, over all its attempts. A stop cancels its scope, unless it is on the wire."""
 
-    __slots__ = ("_all", "_scope", "failed", "group", "redirected")
+    __slots__ = ("_scope", "all", "failed", "group", "redirected")
 
     def __init__(self, flights: "Flights", group: Group, scope: anyio.CancelScope) -> None:
-        self._all, self.group, self._scope = flights, group, scope
+        self.all, self.group, self._scope = flights, group, scope
         # What its earlier requests may have done, which its last does not show.
         self.failed = False  # One drew a 5xx that may have come after the work.
         self.redirected = False  # One was redirected, perhaps to the result of the work.
@@ -46,16 +46,16 @@ class Flight:
 
     @property
     def is_on_wire(self) -> bool:
-        return self in self._all.flying
+        return self in self.all.flying
 
     def __enter__(self) -> "Flight":
         _flight.set(self)
-        self._all.waiting.add(self)
+        self.all.waiting.add(self)
         return self
 
     def __exit__(self, kind: object, *_: object) -> bool:
-        self._all.waiting.discard(self)
-        self._all.flying.discard(self)
+        self.all.waiting.discard(self)
+        self.all.flying.discard(self)
         return kind is _Stopped
 
     def cancel(self) -> None:
@@ -63,10 +63,13 @@ class Flight:
 
     def in_flight(self, leaving: bool) -> None:
         """For the session to call just before an attempt leaves, and when the call waits again."""
-        flights = self._all
+        flights = self.all
         if leaving and flights.stopped:
             raise _Stopped
-        flights.results.mark(self.group.calls, leaving or self.may_have_run)
+        if leaving or self.may_have_run:
+            flights.results.journal.note_sent(self.group.calls)
+        else:
+            flights.results.journal.note_unsent(self.group.calls)
         if leaving:
             self.redirected |= self.is_on_wire
             flights.waiting.discard(self)
@@ -76,9 +79,9 @@ class Flight:
             self.wait_again()
 
     def wait_again(self) -> None:
-        self._all.flying.discard(self)
-        self._all.waiting.add(self)
-        if self._all.stopped:
+        self.all.flying.discard(self)
+        self.all.waiting.add(self)
+        if self.all.stopped:
             self.cancel()
 
 

@@ -106,10 +106,12 @@ class Journal:
         return self.db.execute("SELECT row, id, custom_id, line FROM sent")
 
     def note_sent(self, calls: Sequence[Call], line: bytes | None = None) -> None:
+        """An attempt is about to leave, or has started the job that `line` describes."""
         rows = [(call.row, line_id(call, self.run), call.custom_id, line) for call in calls]
         self._change("REPLACE INTO sent VALUES (?, ?, ?, ?)", rows)
 
     def note_unsent(self, calls: Sequence[Call]) -> None:
+        """The attempt came to nothing, so a kill leaves these rows free to be sent."""
         self._change("DELETE FROM sent WHERE row = ?", [(call.row,) for call in calls])
 
     def _change(self, statement: str, rows: Sequence[Sequence[object]]) -> None:

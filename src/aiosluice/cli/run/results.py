@@ -77,13 +77,6 @@ class Results:
             finally:
                 sync(self._file)
 
-    def mark(self, calls: Sequence[Call], sent: bool) -> None:
-        """Record that an attempt is about to leave, or that it came to nothing."""
-        if sent:
-            self.journal.note_sent(calls)
-        else:
-            self.journal.note_unsent(calls)
-
     def note_job(self, call: Call, job_id: str, reply: Reply) -> None:
         line = self._line(Result(call, RUNNING, reply, f"the job {job_id} had not ended", job_id))
         self.jobs[call.row] = OpenJob(call, job_id, line)

@@ -7,59 +7,51 @@ answers, and a job to the journal, before the record is replaced by one without 
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from ...providers import Jobs
 from . import lines
 from .answers import was_cut
-from .files import ELSEWHERE, Files, append, created, size_of, sync
+from .files import ELSEWHERE, append, created, size_of, sync
 from .inputs import Calls
 from .jobs import active_job
-from .journal import Journal
 from .lines import RUNNING, SAVED, START, TODO, UNKNOWN, Line
 from .matching import WHOLE, Match, Matching, Stored
 from .messages import Refusal, say
+from .options import Options
 from .results import Results
 
 # Asking again needs a flag for all saved rows, or for more than this number and this share.
 FEW_ROWS, FEW_SHARE = 20, 0.1
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """What the user said about rows that have been sent before."""
-
-    last_row: int
-    resend_unknown: bool
-    ask_again: bool
-    jobs: Jobs | None  # set if jobs are followed
-    no_poll: bool
-
-
 class Resumption:
-    def __init__(self, files: Files, journal: Journal, calls: Calls, wishes: Wishes) -> None:
-        self._files, self._journal, self._calls, self._wishes = files, journal, calls, wishes
+    def __init__(self, results: Results, calls: Calls, given: Options, jobs: Jobs | None) -> None:
+        """`jobs` is given if jobs are followed."""
+        self._results, self._files, self._journal = results, results.files, results.journal
+        self._calls, self._given, self._jobs = calls, given, jobs
+        self._last_row = given.last_row(calls.count)
         self._matching = Matching(calls.db)
         self._written = bytearray()  # by their number in the latest run, the rows with a line
 
-    def fill(self, results: Results) -> None:
-        files, matching = self._files, self._matching
+    def fill(self) -> None:
+        """Give the results each row's state, and the record one line for each row that has one."""
+        results, files, matching = self._results, self._files, self._matching
         matching.add(self._read(files.record, 0))
         matching.add(self._recover())
         if size_of(files.earlier):
             matching.add(self._read(files.earlier, self._journal.earlier_from))
         if matching.count_lines() or size_of(files.earlier):
-            matching.match(self._wishes.last_row)
+            matching.match(self._last_row)
         self._check_changes()
         with ExitStack() as stack:
             paths = [path for path in (files.record, files.earlier) if path.exists()]
             self._sources = [stack.enter_context(path.open("rb")) for path in paths]
-            is_unchanged = self._plan(results)
+            is_unchanged = self._plan()
             if not is_unchanged:
                 self._set_aside()
-                self._write_draft(results)
+                self._write_draft()
         try:
             if not is_unchanged or results.counts[TODO]:
                 results.begin_run()
@@ -89,8 +81,11 @@ class Resumption:
     def _stored(self, line: Line | None, path: Path, offset: int) -> Stored | None:
         if line is None:
             return None
-        call: tuple[str, int] | None = (line.digest, line.max_tokens) if line.digest else None
-        if not (call := call or self._journal.call_of_version_1(line.run, line.row)):
+        if line.digest:
+            digest, max_tokens = line.digest, line.max_tokens
+        elif call := self._journal.call_of_version_1(line.run, line.row):
+            digest, max_tokens = call
+        else:
             return None
         is_earlier = path is self._files.earlier
         if line.run == self._journal.run and not is_earlier:
@@ -98,15 +93,15 @@ class Resumption:
             self._written[line.row] = True
         cut = was_cut(line.body) if line.state == SAVED else False
         job_id = line.error.get("job_id")
-        if self._wishes.jobs and line.state == SAVED:  # It was saved without --poll.
-            job_id = active_job(line.body, self._wishes.jobs)
+        if self._jobs and line.state == SAVED:  # It was saved without --poll.
+            job_id = active_job(line.body, self._jobs)
         tag = None if line.metadata is None else json.dumps(line.metadata, separators=(",", ":"))
         return Stored(
             is_earlier=is_earlier,
             offset=offset,
             id=line.id,
-            digest=call[0],
-            reach=WHOLE if cut is False else call[1],
+            digest=digest,
+            reach=WHOLE if cut is False else max_tokens,
             is_cut=bool(cut),
             state=line.state,
             custom_id=line.custom_id,
@@ -139,7 +134,7 @@ class Resumption:
     def _check_changes(self) -> None:
         paid, cut, outdated, again = self._matching.changes()
         is_many = again > max(FEW_ROWS, FEW_SHARE * paid) or again == paid > 1
-        if is_many and not self._wishes.ask_again:
+        if is_many and not self._given.ask_again:
             raise Refusal(
                 f"The input, prompt, model or settings have changed: {again:,} of the {paid:,} "
                 f"rows in {self._files.output} would be asked again, and paid for again.",
@@ -151,27 +146,19 @@ class Resumption:
             where = self._files.earlier.name
             say(f"Answers to rows since changed or removed, kept in {where}: {outdated:,}")
 
-    def _is_followed(self, match: Match) -> bool:
-        is_due = match.row <= self._wishes.last_row and not self._is_resent(match)
-        return bool(match.job_id and self._wishes.jobs and is_due)
-
-    def _is_resent(self, match: Match) -> bool:
-        wishes = self._wishes
-        return match.state == UNKNOWN and wishes.resend_unknown and match.row <= wishes.last_row
-
-    def _plan(self, results: Results) -> bool:
+    def _plan(self) -> bool:
         """Give each row its state. True if the record can stay as it is."""
-        kept, wishes = 0, self._wishes
+        kept, results = 0, self._results
         for match in self._matching.matches():
-            if self._is_resent(match):
+            is_due = match.row <= self._last_row
+            if is_due and match.state == UNKNOWN and self._given.resend_unknown:
                 continue
-            if self._is_followed(match):
-                assert match.job_id
+            if is_due and match.job_id and self._jobs:
                 results.adopt_job(self._calls[match.row], match.job_id, self._line(match))
                 continue
             state = match.state
-            if state == RUNNING and not wishes.jobs:
-                if not wishes.no_poll:
+            if state == RUNNING and not self._jobs:
+                if not self._given.no_poll:
                     raise Refusal(
                         f"{self._files.output} has jobs that were started and not followed.",
                         "Add --poll with the path of a job, as in --poll '/v1/jobs/{id}'.",
@@ -190,8 +177,9 @@ class Resumption:
                 file.write(_line_at(self._sources[0], first))
                 file.writelines(_line_at(self._sources[0], offset) for offset in displaced)
 
-    def _write_draft(self, results: Results) -> None:
+    def _write_draft(self) -> None:
         """Write the record anew, with one line for each row that keeps its line."""
+        results = self._results
         try:
             with created(self._files.record_draft, "w", like=self._files.record) as file:
                 for match in self._matching.matches():

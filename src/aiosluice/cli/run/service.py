@@ -2,7 +2,6 @@
 
 import inspect
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import aiohttp
@@ -12,10 +11,11 @@ from ... import Rate, Session, Slots, providers
 from ..._core.events import Hook
 from .jobs import ACTIVE, job_slots
 from .messages import Refusal, say
+from .options import Options
 from .recipe import check_url
 
 
-def open_session(given: SimpleNamespace, key: str, hook: Hook) -> Session:
+def open_session(given: Options, key: str, hook: Hook) -> Session:
     settings: dict[str, Any] = {"api_key": key or None, "store": given.store, "on_event": hook}
     if given.timeout:
         settings["timeout"] = aiohttp.ClientTimeout(given.timeout)
@@ -33,7 +33,7 @@ def open_session(given: SimpleNamespace, key: str, hook: Hook) -> Session:
         raise Refusal(str(error)) from error
 
 
-def _provider(given: SimpleNamespace) -> providers.Provider:
+def _provider(given: Options) -> providers.Provider:
     names = "requests", "tokens", "per", "fit_max_tokens"
     settings = {name: value for name in names if (value := getattr(given, name))}
     make = getattr(providers, given.provider.replace("-", "_")) if given.provider else _any_api
@@ -46,7 +46,7 @@ def _provider(given: SimpleNamespace) -> providers.Provider:
     return replace(provider, auth=auth, resend=False)
 
 
-def _with_jobs(provider: providers.Provider, given: SimpleNamespace) -> providers.Provider:
+def _with_jobs(provider: providers.Provider, given: Options) -> providers.Provider:
     rules, limits = provider.jobs, provider.limits
     rules = replace(
         rules,
@@ -60,9 +60,9 @@ def _with_jobs(provider: providers.Provider, given: SimpleNamespace) -> provider
     return replace(provider, limits=limits, jobs=rules)
 
 
-def _base_url(given: SimpleNamespace, provider: providers.Provider) -> str:
+def _base_url(given: Options, provider: providers.Provider) -> str:
     if given.base_url is not None:
-        return str(given.base_url)
+        return given.base_url
     if provider.base_url is None:
         why = f" The preset {given.provider} has none of its own." if given.provider else ""
         raise click.UsageError(f"Missing option '--base-url'.{why}")

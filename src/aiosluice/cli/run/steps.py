@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from types import SimpleNamespace
 
 import click
 
@@ -25,17 +24,18 @@ from .inputs import Calls
 from .journal import Journal
 from .lines import SAVED, TODO
 from .messages import Refusal, printable, say
+from .options import Options
 from .packing import Packing
 from .recipe import Call, Recipe
 from .results import Results
-from .resume import Resumption, Wishes
-from .sender import Manner, RowSender
+from .resume import Resumption
+from .sender import RowSender
 from .service import open_session
 from .table import Table
 from .version_1 import Upgrade
 
 
-async def run_all(given: SimpleNamespace, key: str) -> bool:
+async def run_all(given: Options, key: str) -> bool:
     """True if every row that was asked for is saved."""
     events = Counter[str]()
     # asyncio's handler acts only at an await, and checking a large input has none.
@@ -43,15 +43,15 @@ async def run_all(given: SimpleNamespace, key: str) -> bool:
     async with open_session(given, key, partial(note_event, events)) as api:
         with ExitStack() as stack:
             run = _Run(given, api, events, stack)
-            if given.dry_run:
+            if given.dry_run or given.output is None:
                 run.forecast()
                 return True
-            return await run.send(run.resume(key))
+            return await run.send(run.resume(Files(given.output), key))
 
 
 class _Run:
     def __init__(
-        self, given: SimpleNamespace, api: Session, events: Counter[str], stack: ExitStack
+        self, given: Options, api: Session, events: Counter[str], stack: ExitStack
     ) -> None:
         self._given, self._api, self._events, self._stack = given, api, events, stack
         table = None
@@ -74,14 +74,13 @@ class _Run:
         self._groupings: list[Grouping] = []
 
     def _read(self, keep_cells: bool = False, upgrade: Upgrade | None = None) -> None:
-        given, table = self._given, self._recipe.table
-        recipe = self._recipe
+        given, recipe, table = self._given, self._recipe, self._recipe.table
         if upgrade and table:  # Version 1 sent rows of totals.
             recipe = replace(recipe, table=replace(table, skip_totals=False))
         calls = Calls(recipe, self._api.quote, keep_cells, upgrade.see if upgrade else None)
         self._calls = self._stack.enter_context(closing(calls))
         calls.read(given.source, given.encoding)
-        self._last_row = calls.count if given.limit is None else min(given.limit, calls.count)
+        self._last_row = given.last_row(calls.count)
         if given.pack > 1:
             packing = Packing(given.pack, *table.frame) if table else Packing(given.pack)
             if not any(c.body and packing.kind(c.url, json.loads(c.body)) for c in calls):
@@ -101,8 +100,8 @@ class _Run:
         groups = self._groups(islice(self._calls, self._last_row))
         forecast(self._api, groups, self._given.concurrency, self._given.poll is not None)
 
-    def resume(self, key: str) -> Results:
-        given, files = self._given, Files(self._given.output)
+    def resume(self, files: Files, key: str) -> Results:
+        given = self._given
         files.check(given.source)
         # No file is made for an input that is refused.
         journal = self._stack.enter_context(Journal.open(files)) if files.journal.exists() else None
@@ -120,20 +119,18 @@ class _Run:
                 journal.lay_out()
             files.record.touch()
         jobs = self._api.provider.jobs if given.poll else None
-        wishes = Wishes(self._last_row, given.resend_unknown, given.ask_again, jobs, given.no_poll)
         results = Results(files, journal, self._calls.count, key)
-        Resumption(files, journal, self._calls, wishes).fill(results)
+        Resumption(results, self._calls, given, jobs).fill()
         return results
 
     async def send(self, results: Results) -> bool:
         given, api, events, table = self._given, self._api, self._events, results.files.table
         export = Export(table, self._calls, results, given.encoding) if table else None
-        manner = Manner(given.concurrency, given.background, given.poll, given.no_poll)
         flights = Flights(results, events)
         with results.writing():
             display = asyncio.create_task(watch(api, results, events, self._last_row))
             async with export.kept_fresh() if export and results.counts[TODO] else nullcontext():
-                await RowSender(api, flights, manner).send_all(self._left(results))
+                await RowSender(api, flights, given).send_all(self._left(results))
             display.cancel()
             await asyncio.wait([display])
             results.leave_jobs()

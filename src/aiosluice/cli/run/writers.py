@@ -89,6 +89,5 @@ def _fitted(text: str) -> tuple[str, bool]:
         text = text.encode(errors="backslashreplace").decode()  # half of a surrogate pair
     if len(text) * 2 <= LONGEST_CELL or len(units := text.encode("utf-16-le")) <= 2 * LONGEST_CELL:
         return text, False
-    return units[: 2 * (LONGEST_CELL - len(CUT_MARK))].decode(
-        "utf-16-le", "ignore"
-    ) + CUT_MARK, True
+    kept = units[: 2 * (LONGEST_CELL - len(CUT_MARK))].decode("utf-16-le", "ignore")
+    return kept + CUT_MARK, True
