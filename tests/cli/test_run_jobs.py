@@ -100,9 +100,12 @@ def test_another_services_fields_and_statuses(desk, serve):
     assert (body["task"]["state"], body["at"]) == ("done", "/t/a%2Fb")
 
 
-@pytest.mark.parametrize(("http_status", "exit_status"), [(201, 0), (202, 1)])
-def test_without_a_preset_only_a_202_is_plainly_a_job(desk, http_status, exit_status):
-    desk.reply = lambda body: web.json_response({"id": 1, "status": "pending"}, status=http_status)
+@pytest.mark.parametrize(
+    ("http_status", "word", "exit_status"),
+    [(201, "pending", 0), (202, "pending", 1), (200, "queued", 1), (200, "completed", 0)],
+)
+def test_without_a_preset_a_202_or_the_status_shows_a_job(desk, http_status, word, exit_status):
+    desk.reply = lambda body: web.json_response({"id": 1, "status": word}, status=http_status)
     desk.jsonl({"n": 1})
     assert ("Add --poll" in desk.run("--path", "/p", **JSONL, status=exit_status)) == exit_status
 

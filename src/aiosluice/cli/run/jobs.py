@@ -4,12 +4,15 @@ from typing import Any
 
 from ..._jobs.job import field
 from ...providers import Jobs, Provider
+from .replies import Reply
 
 # Any other status ends a job, and a file of unfinished documents is of no use. So `run` adds the
-# usual words for an active job to the preset's.
+# usual words for an active job to the preset's. An order or a payment may have the second kind too.
+ONLY_OF_JOBS = ("queued", "in_queue", "starting", "running", "in_progress")
 ACTIVE = (
-    *("pending", "processing", "queued", "in_queue", "waiting", "submitted", "accepted"),
-    *("validating", "starting", "started", "running", "in_progress", "finalizing"),
+    *ONLY_OF_JOBS,
+    *("pending", "processing", "waiting", "submitted", "accepted"),
+    *("validating", "started", "finalizing"),
 )
 
 
@@ -22,3 +25,13 @@ def active_job(document: Any, rules: Jobs) -> str | None:
     status = field(document, rules.status_field)
     is_active = status and status.casefold() in (str(word).casefold() for word in rules.active)
     return field(document, rules.id_field) if is_active else None
+
+
+def plain_job(reply: Reply, provider: Provider) -> str | None:
+    """The id of the job that a reply to a POST has plainly only begun."""
+    rules = provider.jobs
+    if job_id := active_job(reply.document, rules):
+        status = (field(reply.document, rules.status_field) or "").casefold()
+        if reply.status == 202 or job_slots(provider) is not None or status in ONLY_OF_JOBS:
+            return job_id
+    return None

@@ -19,7 +19,7 @@ from . import endings
 from .embedding import Embedding, Texts
 from .flights import Flight, Flights
 from .groups import Group
-from .jobs import active_job, job_slots
+from .jobs import job_slots, plain_job
 from .lines import SAVED, TODO
 from .options import Options
 from .outcomes import judge_reply
@@ -36,14 +36,13 @@ class RowSender:
         self._api, self._flights, self._given = api, flights, given
         self._results, self._stop = flights.results, flights.stop
         self._jobs = JobRunner(api, given.poll, given.background) if given.poll else None
-        self._has_slots = job_slots(api.provider) is not None
         self._grouped = 0
         self._group_ended = asyncio.Event()
 
     async def send_all(self, groups: Iterator[Group]) -> None:
         groups = self._guarded(groups)
         with self._flights.interruptible():
-            if self._has_slots and not (self._given.poll or self._given.no_poll):
+            if job_slots(self._api.provider) and not (self._jobs or self._given.no_poll):
                 await self._work(islice(groups, 1))  # Its reply shows if the rows are jobs.
             async with anyio.create_task_group() as workers:
                 for _ in range(min(self._given.concurrency, self._results.counts[TODO])):
@@ -137,7 +136,8 @@ class RowSender:
             raise
         reply = Reply(response.status, request_id(response.headers), data, text)
         state, why = judge_reply(call.method, response, reply)
-        if state == SAVED and (job_id := self._unfollowed_job(call, reply)):
+        may_be_job = state == SAVED and call.method == "POST" and not self._given.no_poll
+        if may_be_job and (job_id := plain_job(reply, self._api.provider)):
             path = call.url.partition("?")[0]
             self._stop(
                 "the replies are jobs that have only begun. Add --poll with the path of a job, as "
@@ -146,11 +146,3 @@ class RowSender:
             self._results.note_job(call, job_id, reply)
             return ()
         return endings.answered(flight, reply, state, why)
-
-    def _unfollowed_job(self, call: Call, reply: Reply) -> str | None:
-        """An order may be "pending" too, so it takes a 202, or a service that is known for jobs."""
-        if call.method == "POST" and (self._has_slots or reply.status == 202):
-            return (
-                None if self._given.no_poll else active_job(reply.document, self._api.provider.jobs)
-            )
-        return None
