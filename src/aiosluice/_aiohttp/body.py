@@ -41,6 +41,8 @@ class Body(payload.Payload):
             return None
         if json is not None:
             raise ValueError("data and json parameters can not be used at the same time")
+        if isinstance(data, Body):
+            return data
         data = data() if isinstance(data, FormData) else data
         try:
             return cls(payload.get_payload(data, disposition=None))
