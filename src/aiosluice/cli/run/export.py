@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import pickle
 import shutil
 import sqlite3
@@ -16,6 +15,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import IO, Any
 
+from ..._core import jsontext
 from .answers import as_text, for_table, was_cut
 from .files import created, size_of
 from .inputs import Calls
@@ -146,7 +146,7 @@ class Export:
             for row in range(1, self._calls.count + 1):
                 if (offset := results.offsets[row]) != NO_LINE:
                     record.seek(offset)
-                    yield _outcome(json.loads(record.readline().decode()))
+                    yield _outcome(jsontext.load(record.readline()))
                 elif row in results.jobs:
                     yield "", "not finished", {}
                 else:

@@ -15,6 +15,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..._core import jsontext
 from .messages import Refusal
 from .recipe import Call
 
@@ -78,7 +79,7 @@ def _head(id: str, custom_id: str, metadata: str | None) -> bytes:
 def parse(data: bytes, path: Path) -> Line | None:
     """None if this is not a whole line of ours."""
     try:
-        record = json.loads(data.decode())
+        record = jsontext.load(data.decode())
         if not (parts := _ID.fullmatch(record["id"])):
             check_version(path, int(_VERSION.findall(record["id"])[0]))
             return None

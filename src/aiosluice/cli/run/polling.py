@@ -1,6 +1,7 @@
 """`--poll`: starting a row's job, unless an earlier run did, and following it to its end."""
 
 from ..._aiohttp import Session
+from ..._aiohttp.body import Body
 from ..._jobs import Job
 from ..._jobs.job import field
 from ...errors import JobFailed
@@ -47,8 +48,7 @@ class JobRunner:
             job = await self._api.submit(
                 call.url,
                 poll=self._poll,
-                data=call.body,
-                headers={"Content-Type": "application/json"},
+                data=Body(call.body or b""),
                 background=self._background,
                 in_flight=flight.in_flight,
             )

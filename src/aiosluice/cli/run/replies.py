@@ -3,10 +3,10 @@
 import json
 import re
 from base64 import b64encode
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
+from ..._core import jsontext
 from .redaction import JSON_STRING, Redactor
 
 NOT_JSON = object()
@@ -28,9 +28,10 @@ class Reply:
 
     @cached_property
     def document(self) -> Any:
-        with suppress(ValueError, RecursionError):
-            return json.loads(self.text)
-        return NOT_JSON
+        try:
+            return jsontext.load(self.text)
+        except (ValueError, RecursionError):
+            return NOT_JSON
 
     @classmethod
     def of(cls, document: Any, status: int = 200) -> Self:

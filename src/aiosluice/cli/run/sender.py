@@ -10,6 +10,7 @@ from itertools import islice
 import anyio
 
 from ..._aiohttp import Session
+from ..._aiohttp.body import Body
 from ..._aiohttp.pending import PendingResponse
 from ..._aiohttp.session import request_with
 from ..._http import CallOptions
@@ -27,7 +28,6 @@ from .polling import JobRunner
 from .recipe import Call
 from .replies import Reply
 
-JSON = {"Content-Type": "application/json"}
 MOST_GROUPED = 5000  # rows in the groups in progress, which bounds the memory of their replies
 
 
@@ -115,10 +115,8 @@ class RowSender:
             options = replace(options, group=texts)
             first = texts.document(texts.candidates()[:1])
             return request_with(self._api, "POST", call.url, options, json=first)
-        headers = JSON if group.body else None
-        return request_with(
-            self._api, call.method, call.url, options, data=group.body, headers=headers
-        )
+        data = Body(group.body) if group.body else None
+        return request_with(self._api, call.method, call.url, options, data=data)
 
     async def _exchange(self, flight: Flight) -> Sequence[Call]:
         """Give the rows to ask again."""
