@@ -22,6 +22,12 @@ from .common import child, scaled, table
 WORDS = ["caffè", "moka", "cavo", "corto", "ottimo", "rotto", "consegna", "prezzo", "non", "è"]
 INSTRUCTION = ("Label the review as positive or negative. " * 29)[:1200]  # 300 simulated tokens
 MINUTE = 4  # seconds; the simulator's windows are this long, and its answers as much faster
+SIZES = [
+    ("csv", "csv", 100_000),
+    ("xlsx", "xlsx", 100_000),
+    ("csv", "csv", 1_000_000),
+    ("csv", "xlsx", 1_000_000),
+]
 
 
 def reviews(count, seed=1):
@@ -30,6 +36,11 @@ def reviews(count, seed=1):
     for row in range(count):
         text = " ".join(chance.choices(WORDS, k=chance.randint(8, 16)))
         yield [f"{row:07}", chance.choice(WORDS), chance.randint(1, 5), f"{text} ({row})."]
+
+
+def edited(rows):
+    for number, (*cells, text) in enumerate(rows):
+        yield [*cells, f"{text}!" if number % 100 == 1 else text]
 
 
 def write(path, rows):
@@ -105,16 +116,14 @@ def timer():
 
 def sizes(folder, options):
     with timer() as timed:
-        for kind, count in ("csv", 100_000), ("xlsx", 100_000), ("csv", 1_000_000):
+        for read, written, count in SIZES:
             rows = scaled(count, options)
-            source, output = folder / f"in-{count}.{kind}", folder / f"out-{count}.{kind}"
+            source, output = folder / f"{count}.{read}", folder / f"{count}-{read}.{written}"
             write(source, reviews(rows))
-            yield timed(f"{kind} to {kind}", rows, source, output)
-            edited = (
-                [*r[:3], f"{r[3]}!"] if n % 100 == 1 else r for n, r in enumerate(reviews(rows))
-            )
-            write(source, edited)
-            yield timed("again, with 1% edited", rows, source, output)
+            yield timed(f"{read} to {written}", rows, source, output)
+            if read == written:
+                write(source, edited(reviews(rows)))
+                yield timed("again, with 1% edited", rows, source, output)
 
 
 def refusal(folder, megabytes):
