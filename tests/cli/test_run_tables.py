@@ -278,3 +278,19 @@ def test_a_row_of_totals_stays_in_the_table_and_is_not_sent(desk):
     desk.write("in.csv", "id,n,text\n1,2,a\nTotal,2,\n")
     assert "Line 3 is a row of totals" in desk.run("--prompt", "{n} {text}", output="out.csv")
     assert (desk.asked(), desk.table()[2]) == (["2 a"], ["Total", "2", "", "", ""])
+
+
+@pytest.mark.parametrize("text", ['Sure:\n```json\n{"a": "```b```"}\n```\nBye', '{"a": "```b```"}'])
+def test_a_json_answer_has_columns_whatever_surrounds_its_fence(desk, text):
+    desk.answer = lambda prompt: text
+    desk.texts("q")
+    desk.run(output="out.csv")
+    assert desk.table() == [["text", "answer", "error", "a"], ["q", text, "", "```b```"]]
+
+
+def test_an_answer_that_the_vendor_filtered_is_marked(desk):
+    choice = {"message": {"content": ""}, "finish_reason": "content_filter"}
+    desk.reply = lambda body: {"choices": [choice]}
+    desk.texts("q")
+    desk.run(output="out.csv")
+    assert desk.table()[1] == ["q", "", "filtered: the answer ended with content_filter"]

@@ -5,22 +5,33 @@ import re
 from typing import Any
 
 _FENCE = re.compile(r"```[\w-]*\s*(.*)```", re.DOTALL)
+_CUT = ("length", "max_tokens", "max_output_tokens", "MAX_TOKENS")
+_FILTERED = ("content_filter", "refusal", "SAFETY", "PROHIBITED_CONTENT", "RECITATION")
 
 
 def was_cut(body: Any) -> bool | None:
     """Whether the answer reached its ceiling. None if the reply does not tell."""
+    reasons = _finish_reasons(body)
+    return any(reason in _CUT for reason in reasons) if any(reasons) else None
+
+
+def flaw_of(body: Any) -> str:
+    """What is wrong with an answer that was paid for and saved, or ""."""
+    if was_cut(body):
+        return "cut short: the answer reached max_tokens"
+    filtered = [reason for reason in _finish_reasons(body) if reason in _FILTERED]
+    return f"filtered: the answer ended with {filtered[0]}" if filtered else ""
+
+
+def _finish_reasons(body: Any) -> list[Any]:
     match body:
         case {"choices": [*items]} | {"candidates": [*items]}:
-            reasons = [_finish_reason(item) for item in items]
+            return [_finish_reason(item) for item in items]
         case {"incomplete_details": {"reason": reason}} | {"stop_reason": reason}:
-            reasons = [reason]
+            return [reason]
         case {"status": "completed" as reason}:
-            reasons = [reason]
-        case _:
-            return None
-    if any(r in ("length", "max_tokens", "max_output_tokens", "MAX_TOKENS") for r in reasons):
-        return True
-    return False if any(reasons) else None
+            return [reason]
+    return []
 
 
 def _finish_reason(item: Any) -> Any:
@@ -90,9 +101,10 @@ def for_table(body: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _object_in(text: str) -> dict[str, Any]:
+    """The JSON object that is the whole text, or that its one Markdown fence holds."""
     if "{" not in text:
         return {}
-    fenced = _FENCE.fullmatch(text.strip())
+    fenced = None if text.lstrip().startswith("{") else _FENCE.search(text)
     try:
         value = json.loads(fenced[1] if fenced else text)
     except (ValueError, RecursionError):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..._core import jsontext
-from .answers import as_text, for_table, was_cut
+from .answers import as_text, flaw_of, for_table
 from .files import created, size_of
 from .inputs import Calls
 from .lines import TODO
@@ -188,12 +188,10 @@ def _outcome(line: dict[str, Any]) -> Outcome:
     if error := line["error"]:
         return "", f"{error['code']}: {error['message']}", {}
     body = line["response"]["body"]
-    answer, fields = for_table(body)
-    if was_cut(body):
-        return answer, "cut short: the answer reached max_tokens", fields
     if body is None and line["response"].get("body_base64"):
         return "", "not text: see body_base64 in the record", {}
-    return answer, "", fields
+    answer, fields = for_table(body)
+    return answer, flaw_of(body), fields
 
 
 def _sha256(path: Path) -> str:

@@ -56,6 +56,7 @@ class Upgrade:
                 f"{files.output} is from release 0.1.0, and the input or options have changed.",
                 "Run the earlier command on the earlier input once, adding --limit 0 to send "
                 "nothing. After that, changes cost only the rows that they touch.",
+                "Or choose another --output, and pay for every row again.",
             )
         if files.table and files.output.exists():  # Version 1 wrote JSON Lines under any name.
             if files.record.exists():
