@@ -54,6 +54,7 @@ def sheet(desk):
         (12345678, "000-00-0000", "012-34-5678"),
         (2.675, "0.00", "2.68"),
         (2.5, "0", "3"),
+        (-0.001, "0.00", "0.00"),
         (0.5, "#.0#", ".5"),
         (0.256, "0.0%", "25.6%"),
         (-1234567.5, "#,##0.00", "-1,234,567.50"),
@@ -91,6 +92,13 @@ def test_a_workbook_goes_in_as_seen_and_comes_out_with_its_types(desk):
         ["007", "", 12, "", "aside", "007||12", ""],
     ]
     assert (desk.folder / "in.xlsx").read_bytes() == before
+
+
+def test_the_built_in_accounting_format_is_read_and_written_whole(desk):
+    workbook(desk, Data=[["Text"], [(-1234.5, 44)]])
+    desk.run(**XLSX)
+    desk.run(source="out.xlsx", output="again.csv")
+    assert desk.asked() == ["$(1,234.50)"] * 2
 
 
 def test_the_sheet_is_chosen_only_if_there_is_no_doubt(desk):
@@ -270,3 +278,19 @@ def test_a_row_of_totals_stays_in_the_table_and_is_not_sent(desk):
     desk.write("in.csv", "id,n,text\n1,2,a\nTotal,2,\n")
     assert "Line 3 is a row of totals" in desk.run("--prompt", "{n} {text}", output="out.csv")
     assert (desk.asked(), desk.table()[2]) == (["2 a"], ["Total", "2", "", "", ""])
+
+
+@pytest.mark.parametrize("text", ['Sure:\n```json\n{"a": "```b```"}\n```\nBye', '{"a": "```b```"}'])
+def test_a_json_answer_has_columns_whatever_surrounds_its_fence(desk, text):
+    desk.answer = lambda prompt: text
+    desk.texts("q")
+    desk.run(output="out.csv")
+    assert desk.table() == [["text", "answer", "error", "a"], ["q", text, "", "```b```"]]
+
+
+def test_an_answer_that_the_vendor_filtered_is_marked(desk):
+    choice = {"message": {"content": ""}, "finish_reason": "content_filter"}
+    desk.reply = lambda body: {"choices": [choice]}
+    desk.texts("q")
+    desk.run(output="out.csv")
+    assert desk.table()[1] == ["q", "", "filtered: the answer ended with content_filter"]

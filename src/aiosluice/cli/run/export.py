@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import pickle
 import shutil
 import sqlite3
@@ -16,7 +15,8 @@ from itertools import count, islice
 from pathlib import Path
 from typing import IO, Any
 
-from .answers import as_text, for_table, was_cut
+from ..._core import jsontext
+from .answers import as_text, flaw_of, for_table
 from .files import created, size_of
 from .inputs import Calls
 from .lines import TODO
@@ -146,7 +146,7 @@ class Export:
             for row in range(1, self._calls.count + 1):
                 if (offset := results.offsets[row]) != NO_LINE:
                     record.seek(offset)
-                    yield _outcome(json.loads(record.readline().decode()))
+                    yield _outcome(jsontext.load(record.readline()))
                 elif row in results.jobs:
                     yield "", "not finished", {}
                 else:
@@ -188,12 +188,10 @@ def _outcome(line: dict[str, Any]) -> Outcome:
     if error := line["error"]:
         return "", f"{error['code']}: {error['message']}", {}
     body = line["response"]["body"]
-    answer, fields = for_table(body)
-    if was_cut(body):
-        return answer, "cut short: the answer reached max_tokens", fields
     if body is None and line["response"].get("body_base64"):
         return "", "not text: see body_base64 in the record", {}
-    return answer, "", fields
+    answer, fields = for_table(body)
+    return answer, flaw_of(body), fields
 
 
 def _sha256(path: Path) -> str:
