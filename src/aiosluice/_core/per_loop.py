@@ -21,39 +21,37 @@ class PerLoop(Generic[T]):
 
     def __init__(self, make: Callable[[], T], close: Callable[[T], Awaitable[object]]) -> None:
         self._make, self._close = make, close
-        self._values: dict[AbstractEventLoop, T] = {}
-        self._watches: dict[AbstractEventLoop, AsyncGenerator[None, None]] = {}
+        self._held: dict[AbstractEventLoop, tuple[T, AsyncGenerator[None, None]]] = {}
         fork_aware.add(self)
 
     def after_fork(self) -> None:
-        _inherited.append((self._values, self._watches))
-        self._values, self._watches = {}, {}
+        _inherited.append(self._held)
+        self._held = {}
 
     def get(self) -> T:
         """The running loop's."""
         loop = get_running_loop()
-        if loop not in self._values:
-            self._values[loop] = self._make()
-            self._watch(loop)
-        return self._values[loop]
+        if loop not in self._held:
+            for other in list(self._held):
+                if other.is_closed():
+                    self._held.pop(other, None)
+            _, watch = self._held[loop] = self._make(), _close_at_shutdown(weakref.ref(self))
+            with suppress(StopIteration):
+                watch.asend(None).send(None)
+        return self._held[loop][0]
 
     async def aclose(self) -> None:
         """Close the running loop's value, if it has one. After that, `get` makes another."""
-        if (loop := get_running_loop()) in self._values:
+        loop = get_running_loop()
+        if held := self._held.get(loop):
+            value, watch = held
             try:
-                await self._close(self._values[loop])
+                await self._close(value)
             finally:
-                self._values.pop(loop, None)
-
-    def _watch(self, loop: AbstractEventLoop) -> None:
-        for other in list(self._watches):
-            if other.is_closed():
-                self._watches.pop(other, None)
-                self._values.pop(other, None)
-        if loop not in self._watches:
-            watch = self._watches[loop] = _close_at_shutdown(weakref.ref(self))
-            with suppress(StopIteration):
-                watch.asend(None).send(None)
+                if self._held.get(loop) is held:
+                    del self._held[loop]
+                    if not watch.ag_running:  # type: ignore[attr-defined]
+                        await watch.aclose()
 
 
 async def _close_at_shutdown(reference: weakref.ref[PerLoop[T]]) -> AsyncGenerator[None, None]:
