@@ -68,6 +68,18 @@ async def test_it_waits_inside_a_running_loop_and_leaves_that_loop_as_it_was(wor
     await limiter.aclose()
 
 
+@pytest.mark.parametrize("turns", range(4))
+async def test_what_a_task_gave_back_is_free_though_its_loop_is_then_blocked(worker, turns):
+    limiter = Limiter(Slots(1), Rate(1000, unit="tokens"), store=worker(lease=600), name="n")
+    await admit(limiter, tokens=900, used=1)
+    for _ in range(turns):  # the settlement is further on its way after each
+        await asyncio.sleep(0)
+    with limiter.reserve(tokens=900, max_wait=30):
+        pass
+    await limiter.aclose()
+    assert await used(limiter) == 901
+
+
 async def test_threads_and_tasks_wait_in_one_line():
     limiter, order, calls = Limiter(Slots(1)), [], []
 
@@ -113,7 +125,8 @@ def test_each_block_gives_back_its_own_slot_whichever_thread_ends_it():
             yield
 
     def held():
-        return {row.scope["tenant"] for row in asyncio.run(limiter.status()).limits if row.used}
+        rows = asyncio.run(limiter.status()).limits
+        return {row.scope.removeprefix("tenant=") for row in rows if row.used}
 
     with ThreadPoolExecutor(1) as other:
         other.submit(next, theirs := holding("theirs")).result()

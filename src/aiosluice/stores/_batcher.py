@@ -6,14 +6,16 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from math import inf
+from threading import local
 from time import monotonic
 from typing import Literal, NamedTuple, Protocol
 
+from .._core import bridge
 from .._core.errors import StoreUnavailable
 from .._core.meter import MeterState
 from .._core.quota import Denied, Quota, Reservation
 from .._core.runtime import fork_aware, running_loop, spawn
-from ._base import Connection, SharedStore, StepResult, Take, Visit
+from ._base import Connection, Entry, SharedStore, StepResult, Take, Visit
 from ._outbox import Changes, Outbox
 from ._turns import Turns
 
@@ -59,6 +61,12 @@ class _Read(NamedTuple):
 _inherited: set[Batcher] = set()
 
 
+class _LastWoken(local):
+    """For one store: the batcher of the event loop that each thread ran last."""
+
+    batcher: Batcher | None = None
+
+
 class Batcher:
     """One for each store and event loop. Its task and connection last while there is work."""
 
@@ -68,6 +76,8 @@ class Batcher:
         self._store, self._loop, self._waiters = store, loop, waiters
         self.counts = self._outbox = Outbox(store, self)
         self._reads: list[_Read] = []
+        self._sending: Changes = {}  # those of the step under way
+        self._last_woken = store.in_process(_LastWoken, _LastWoken)
         self._turns = Turns()
         self._scans = 0  # that are using the connection
         self._task: asyncio.Task[None] | None = None
@@ -92,9 +102,24 @@ class Batcher:
             with suppress(RuntimeError):  # its loop has closed: the leases will end by themselves
                 self._loop.call_soon_threadsafe(self.wake)
             return
+        if not bridge.is_running():
+            self._last_woken.batcher = self
         self._work.set()
         if self._task is None:
             self._linger, self._task = True, spawn(self._run())
+
+    def take_over(self) -> None:
+        """A blocking call stops its thread's own loop, so send what that loop has yet to send.
+
+        Otherwise the call could wait for a slot or a refund that has been given back already.
+        """
+        stopped = self._last_woken.batcher
+        if stopped and stopped not in _inherited and bridge.is_running():
+            self._outbox.put_back(stopped._outbox.collect())
+            # Its step may or may not have left. Only entries can safely be written twice.
+            sending, stopped._sending = stopped._sending.items(), {}
+            self._outbox.put_back({key: c for key, c in sending if isinstance(c[1], Entry)})
+            self.wake()
 
     async def read(self, names: Sequence[str], patience: float = inf) -> list[MeterState]:
         """Read in the next step, after all that this loop has had to tell."""
@@ -209,7 +234,11 @@ class Batcher:
         names, began = [name for read in reads for name in read.names], self._loop.time()
         if not (self._failed or changes or takes or names):
             return None
-        result = await self._connection.step(list(changes.values()), takes, names)
+        self._sending = changes
+        try:
+            result = await self._connection.step(list(changes.values()), takes, names)
+        finally:
+            self._sending = {}
         self._round_trip = self._loop.time() - began
         if takes and self._round_trip > self._store.lease:
             raise TimeoutError("its reply took longer than a lease lasts")
