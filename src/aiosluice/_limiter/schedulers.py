@@ -56,6 +56,10 @@ class SharedScheduler(Scheduler):
         self.poll_interval = POLL
         super().__init__(self._batcher.counts)
 
+    def join(self, waiter: Waiter) -> None:
+        self._batcher.take_over()
+        super().join(waiter)
+
     async def flush(self) -> None:
         await self._batcher.flush()
 
