@@ -13,8 +13,11 @@ from aiosluice import Limiter, Rate, Slots
 posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork and signals")
 
 PRELUDE = """
-import asyncio, atexit, multiprocessing, os, signal, sys, threading, time, warnings
+import asyncio, atexit, logging, multiprocessing, os, signal, sys, threading, time, warnings
 warnings.filterwarnings("ignore", ".*fork")
+warnings.filterwarnings("ignore", "unclosed <socket")  # as with any sync client that is left open
+logging.getLogger("asyncio").addFilter(lambda record: " took " not in record.msg)
+logging.getLogger("aiosluice").addFilter(lambda record: "calls wait" not in record.getMessage())
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from aiosluice import *
 WHERE = sys.argv[1]
@@ -48,9 +51,7 @@ async def output(where, *parts):
     finally:
         if process.returncode is None:
             process.kill()
-    # A sync client that is left open warns of its sockets, with any transport.
-    complaints = [line for line in errors.decode().splitlines() if "ResourceWarning" not in line]
-    assert (process.returncode, [c for c in complaints if " took " not in c]) == (0, [])
+    assert (process.returncode, errors.decode()) == (0, "")
     return out.decode().split()
 
 

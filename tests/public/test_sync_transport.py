@@ -140,7 +140,7 @@ async def test_a_stream_that_ends_early_frees_its_slot(lib, gate, how):
 
 async def test_retries_send_the_same_body_and_the_last_refusal_is_our_error(lib, gate):
     script = [lambda _: reply(503), hang_up, lambda _: reply(200, ANSWER), lambda _: reply(402)]
-    with lib.Client(transport=gate()) as client:
+    with lib.Client(transport=gate(), headers={"Idempotency-Key": "1"}) as client:
         async with serve(lambda request, n: script[n](request)) as server:
             assert (await to_thread(client.post, server.url + CHAT, json=ASKED)).json() == ANSWER
             with pytest.raises(QuotaExhausted):
