@@ -27,7 +27,8 @@ CALLS = {
 }
 USED = 4321  # no call here reserves as much, so only settlement can bring a count to it
 
-USAGE = {"prompt_tokens": USED, "completion_tokens": 0, "total_tokens": USED}
+# A long prompt would raise the estimates, and so the later reservations.
+USAGE = {"prompt_tokens": 1, "completion_tokens": USED - 1, "total_tokens": USED}
 TEXT = {"role": "assistant", "content": "Salve"}
 
 

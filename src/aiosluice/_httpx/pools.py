@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from threading import RLock
 from typing import Generic, TypeVar
 from weakref import WeakSet
@@ -21,26 +22,29 @@ class Pools(Generic[T]):
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        self._lock = RLock()
         self._idle: list[T] = []  # the last has the connection that is least likely to have expired
-        self._lent: WeakSet[T] = WeakSet()  # one whose response is dropped unclosed goes with it
+        self._made: WeakSet[T] = WeakSet()  # one whose response is dropped unclosed goes with it
+        self._lock = RLock()  # for `_made`; each step on a list is atomic
 
     def lend(self) -> T:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            pass
         with self._lock:
-            pool = self._idle.pop() if self._idle else self._make()
-            self._lent.add(pool)
+            self._made.add(pool := self._make())
         return pool
 
     def take_back(self, pool: T) -> T | None:
         """Gives a pool that the caller must close, if too many are idle."""
-        with self._lock:
-            if pool in self._lent:
-                self._lent.remove(pool)
-                self._idle.append(pool)
-            return self._idle.pop(0) if len(self._idle) > MOST_IDLE else None
+        self._idle.append(pool)
+        if len(self._idle) > MOST_IDLE:
+            with suppress(IndexError):
+                return self._idle.pop(0)
+        return None
 
-    def drain(self) -> list[T]:
+    def drain(self) -> set[T]:
         """Gives all of them, for the caller to close."""
         with self._lock:
-            pools, self._idle, self._lent = [*self._idle, *self._lent], [], WeakSet()
+            pools, self._idle, self._made = {*self._idle, *self._made}, [], WeakSet()
         return pools

@@ -9,7 +9,6 @@ from typing import Any
 
 from .._core.errors import RetriesExhausted, SluiceError
 from ..providers._headers import Headers
-from .library import Library
 
 ATTEMPT_HEADER = "x-stainless-retry-count"  # in which they number their own attempts
 
@@ -17,9 +16,10 @@ ATTEMPT_HEADER = "x-stainless-retry-count"  # in which they number their own att
 last_error: ContextVar[Exception | None] = ContextVar("aiosluice_last_error", default=None)
 
 
-def error_for_sdk(error: Exception, headers: Headers, library: Library) -> Exception:
+def error_for_sdk(error: Exception, headers: Headers, broken: type[Exception]) -> Exception:
+    """`broken` is the library's `RequestError`."""
     cause = error.__cause__
-    if isinstance(error, RetriesExhausted) and isinstance(cause, library.RequestError):
+    if isinstance(error, RetriesExhausted) and isinstance(cause, broken):
         return cause  # of which the SDK makes its APIConnectionError
     # Anthropic's SDK reports any error but its own as a failed connection: be one of its own.
     sdk, ours = sys.modules.get("anthropic"), isinstance(error, SluiceError)

@@ -1,18 +1,18 @@
-"""Sending one request through httpx or httpx2, and following its reply's body."""
+"""Sending one request through httpx or httpx2."""
 
 from __future__ import annotations
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable
+from collections.abc import AsyncIterable, Awaitable
 from typing import TYPE_CHECKING
 
 from .._core.runtime import spawn
 from .._http import Attempt, SendError
 from ..providers._headers import Headers
 from ..providers._hidden import Opening
-from .library import FRAMING_HEADERS, AsyncByteStream, Library, headers_of
-from .sdks import last_error
+from .library import FRAMING_HEADERS, Library, headers_of
+from .streams import Download
 from .wires import Wire
 
 if TYPE_CHECKING:
@@ -21,74 +21,12 @@ if TYPE_CHECKING:
 _closing: set[asyncio.Task[None]] = set()  # an event loop holds its tasks only weakly
 
 
-class _Download(AsyncByteStream):
-    """A response's body, which feeds its attempt's reader and finishes the attempt."""
-
-    def __init__(
-        self, library: Library, stream: AsyncByteStream, source: AsyncIterable[bytes]
-    ) -> None:
-        self._library, self._stream, self._chunks = library, stream, aiter(source)
-        self._open = False  # it has an attempt, which has not ended
-        self._complete = False
-        self._ahead: list[bytes | Exception] = []  # read before the caller had the response
-
-    async def read_ahead(self, opening: Opening) -> None:
-        data = b""
-        try:
-            while not (data and opening.examine(data, False)):
-                data += await anext(self._chunks)
-        except (StopAsyncIteration, self._library.RequestError) as end:
-            opening.examine(data, True)
-            self._ahead.append(end)
-        if data:
-            self._ahead.insert(0, data)
-
-    def follow(self, attempt: Attempt) -> None:
-        self._attempt, self._open = attempt, True
-        attempt.still_arriving()
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return self
-
-    async def __anext__(self) -> bytes:
-        try:
-            chunk = self._take_ahead() if self._ahead else await anext(self._chunks)
-        except StopAsyncIteration:
-            self._complete = True
-            raise
-        except self._library.RequestError as error:
-            last_error.set(error)  # or an SDK would begin again, with a fresh set of attempts
-            raise
-        if self._open and (reader := self._attempt.reader):
-            reader.feed(chunk)
-        return chunk
-
-    def _take_ahead(self) -> bytes:
-        if isinstance(item := self._ahead.pop(0), bytes):
-            return item
-        raise item
-
-    async def aclose(self) -> None:
-        """The library calls this at the end of the body, too."""
-        if self._open:
-            self._open = False
-            self._attempt.finish(self._complete)
-        if aclose := getattr(self._chunks, "aclose", None):
-            await aclose()
-        await self._stream.aclose()
-
-    def __del__(self) -> None:
-        """A response that was dropped unclosed must not keep its slots."""
-        if self._open:
-            self._attempt.abandoned()
-
-
 class HttpxSender:
     """The `Sender` of one request."""
 
     refusal: httpx2.Response | None = None  # the last attempt's, if it was refused
     _cut: httpx2.RequestError | None = None  # what ended the body of that refusal early
-    _begun: _Download | None = None  # the last attempt's body, if its opening was examined
+    _begun: Download | None = None  # the last attempt's body, if its opening was examined
 
     def __init__(self, library: Library, wire: Wire, request: httpx2.Request) -> None:
         self._library, self._wire, self._request = library, wire, request
@@ -117,10 +55,8 @@ class HttpxSender:
             return await response.aread()
         try:
             body = await response.aread()
-        except (
-            self._library.RequestError
-        ) as error:  # the status and the headers still say what to do
-            self._cut = error
+        except self._library.RequestError as error:
+            self._cut = error  # the status and the headers still say what to do
             return b""
         self.refusal = response
         return body
@@ -149,15 +85,15 @@ class HttpxSender:
             return
         (self._begun or self._download(response, decode=bool(attempt.reader))).follow(attempt)
 
-    def _download(self, response: httpx2.Response, decode: bool) -> _Download:
+    def _download(self, response: httpx2.Response, decode: bool) -> Download:
         library = self._library
-        stream: AsyncByteStream = response.stream  # type: ignore[assignment]
+        stream: httpx2.AsyncByteStream = response.stream  # type: ignore[assignment]
         source: AsyncIterable[bytes] = stream
         if decode and "content-encoding" in self._headers:  # decode here, and only here
             source = library.Response(200, headers=response.headers, stream=stream).aiter_bytes()
             del response.headers["content-encoding"]
             response.headers.pop("content-length", None)
-        download = response.stream = library.stream(_Download)(library, stream, source)
+        download = response.stream = library.Download(stream, source, library.RequestError)
         return download
 
     def discard(self, response: httpx2.Response) -> None:

@@ -106,12 +106,14 @@ class BaseTransport(Generic[RequestT, ResponseT, SyncT, AsyncT]):
     def close(self) -> None:
         """Sync calls that still wait raise `RuntimeError`. Async ones go on."""
         bridge.run_last(self._end_sync_calls())
-        self._sync.close()
+        if self._sync:
+            self._sync.close()
 
     async def aclose(self) -> None:
         """Calls that still wait on this event loop raise `RuntimeError`. Others go on."""
         self._client.close()
-        await self._async.aclose()
+        if self._async:
+            await self._async.aclose()
         await self._client.flush()
 
     async def _end_sync_calls(self) -> None:
@@ -136,22 +138,28 @@ class BaseTransport(Generic[RequestT, ResponseT, SyncT, AsyncT]):
         if self._blocks.leave(get_running_loop()):
             await self.aclose()
 
-    async def _handle(self, request: Any, wire: Wire) -> Any:
+    async def _handle(self, request: Any, wire: Wire | None) -> Any:
         library, headers = self._library, headers_of(request)
         sdk_attempt = headers.get(ATTEMPT_HEADER)
         if sdk_attempt not in (None, "0") and (error := last_error.get()):
             raise error  # we have tried already, or found that trying again is unsafe
-        sender, for_sdk = HttpxSender(library, wire, request), sdk_attempt is not None
+        for_sdk = sdk_attempt is not None
         try:
             if not isinstance(request, library.Request):
                 raise _wrong_library(library)
+            if wire is None:
+                raise TypeError(
+                    "transport= cannot serve this kind of client. To serve sync and async "
+                    "clients, give transport=(sync_transport, async_transport)"
+                )
+            sender = HttpxSender(library, wire, request)
             call = self._call(sender, request, headers)
             shared = self._replies and await self._shared(call, sender, request, headers, for_sdk)
             response = shared or await _run(call, sender, for_sdk)
         except Exception as error:
             if not for_sdk:
                 raise
-            last_error.set(surfaced := error_for_sdk(error, headers, library))
+            last_error.set(surfaced := error_for_sdk(error, headers, library.RequestError))
             raise surfaced from surfaced.__cause__
         if for_sdk:
             last_error.set(None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from .._core import bridge
 from .._core.per_loop import PerLoop
@@ -15,6 +15,8 @@ from .pools import Pools
 if TYPE_CHECKING:
     from httpx2 import AsyncBaseTransport, BaseTransport, Request, Response
 
+W = TypeVar("W")
+
 ORIGINS = 4  # a pool keeps a connection to this many
 
 
@@ -24,34 +26,31 @@ class Wire(Protocol):
     def send(self, request: Request, written: Callable[[], None]) -> Awaitable[Response]: ...
 
 
-def wires(library: Library, given: object) -> tuple[SyncWire, AsyncWire]:
-    """`given` is what the user passed as `transport=`."""
+def wires(library: Library, given: object) -> tuple[SyncWire | None, AsyncWire | None]:
+    """`given` is what the user passed as `transport=`.
+
+    A kind of client that it cannot serve gets None: pools of ours would go round the user's proxy.
+    """
     module = library.module
-    transports: tuple[Any, ...] = given if isinstance(given, tuple) else (given,)
-    if given is not None:
-        for one in transports:
-            if not isinstance(one, module.BaseTransport | module.AsyncBaseTransport):
-                kind = f"{type(one).__module__}.{type(one).__name__}"
-                raise TypeError(f"transport must be one of {library.name}, or a pair, not {kind}")
     tls = cache(module.create_ssl_context)  # loading the certificates is slow
     limits = module.Limits(max_connections=None, max_keepalive_connections=ORIGINS)
 
-    def find(base: type) -> Any:
-        return next((one for one in transports if isinstance(one, base)), None)
-
     def make(kind: type) -> Any:
-        if given is not None:  # a pool of ours would go round the user's proxy, or their mock
-            raise TypeError(
-                f"this client needs a transport= like {library.name}.{kind.__name__}. To serve "
-                "both kinds of client, give transport=(sync_transport, async_transport)"
-            )
         return kind(verify=tls(), limits=limits)
 
+    theirs: tuple[Any, ...] = () if given is None else given if type(given) is tuple else (given,)
+    for one in theirs:
+        if not isinstance(one, module.BaseTransport | module.AsyncBaseTransport):
+            kind = f"{type(one).__module__}.{type(one).__name__}"
+            raise TypeError(f"transport must be one of {library.name}, or a pair, not {kind}")
+
+    def wire(kind: Callable[..., W], base: type, default: type) -> W | None:
+        fitting = next((one for one in theirs if isinstance(one, base)), None)
+        return kind(library, fitting, partial(make, default)) if fitting or not theirs else None
+
     return (
-        SyncWire(library, find(module.BaseTransport), partial(make, module.HTTPTransport)),
-        AsyncWire(
-            library, find(module.AsyncBaseTransport), partial(make, module.AsyncHTTPTransport)
-        ),
+        wire(SyncWire, module.BaseTransport, module.HTTPTransport),
+        wire(AsyncWire, module.AsyncBaseTransport, module.AsyncHTTPTransport),
     )
 
 
