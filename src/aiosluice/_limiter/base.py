@@ -81,8 +81,7 @@ class BaseLimiter:
 
     async def status(self) -> Status:
         """Each limit's use, who waits on it and for about how long."""
-        scheduler = self._scheduler(get_running_loop())
-        return await report(scheduler, self._name, self._limits, self._server_scope)
+        return await report(self._store, self._name, self._limits, self._server_scope)
 
     async def aclose(self) -> None:
         """Hand a shared store its last settlements, and disconnect if nobody else is using it."""

@@ -17,10 +17,10 @@ from .._core.limits import Limit
 from .._core.meter import MeterState, effective_limit
 from .._core.quota import MeterId
 from .._core.text import describe, escape, figure
-from ..stores import SharedStore
+from ..stores import SharedStore, Store
 from .local import LocalLimit
-from .scheduler import Backlog, Scheduler
-from .schedulers import scheduler_of
+from .scheduler import Backlog
+from .schedulers import scheduler_of, schedulers_of
 
 SHOWN = 20  # limits printed; the record holds all
 SERVER_UNIT = "allowance"  # the `unit` of the server meter's row
@@ -111,7 +111,7 @@ class Status:
 
 
 async def report(
-    scheduler: Scheduler, budget: str, limits: Sequence[Limit], server_scope: tuple[str, ...] | None
+    store: Store, budget: str, limits: Sequence[Limit], server_scope: tuple[str, ...] | None
 ) -> Status:
     """One limiter's status. Other limiters may keep further meters under the same name."""
     unused = {
@@ -131,8 +131,8 @@ async def report(
                 size = effective_limit(limit.limit, limit.assumed, state.learned.announced)
                 rows[state.id] = _row(state, size)
 
-    await scheduler.counts.scan(budget, add)
-    for id, backlog in scheduler.backlogs(budget).items():
+    await scheduler_of(store, get_running_loop()).counts.scan(budget, add)
+    for id, backlog in chain(*(each.backlogs(budget).items() for each in schedulers_of(store))):
         if isinstance(backlog.denied.quota.meter, LocalLimit):  # which must be full
             rows[id] = _row(MeterState(id, backlog.denied.limit), backlog.denied.limit)
         elif id not in rows:
@@ -216,7 +216,7 @@ def _row(state: MeterState, limit: float) -> LimitStatus:
 def _with_backlog(row: LimitStatus, backlog: Backlog) -> LimitStatus:
     return replace(
         row,
-        waiting=backlog.waiting,
+        waiting=row.waiting + backlog.waiting,  # on a shared store, each loop has a backlog
         wait=backlog.wait if backlog.wait < inf else None,
         cause="count" if backlog.denied.cause == "count" else "server",
     )
