@@ -80,6 +80,21 @@ async def test_what_a_task_gave_back_is_free_though_its_loop_is_then_blocked(wor
     assert await used(limiter) == 901
 
 
+async def test_status_shows_a_threads_wait_and_its_last_settlement(worker):
+    limiter = Limiter(Slots(1), Rate(1000, unit="tokens", default=100), store=worker(), name="n")
+
+    def call():
+        with limiter as permit:
+            permit.settle(tokens=1)
+        return now_used(limiter, "tokens")
+
+    async with limiter:
+        tokens = await start(to_thread(call))
+        await waiting(limiter, 1)
+    assert await tokens == 101
+    await limiter.aclose()
+
+
 async def test_threads_and_tasks_wait_in_one_line():
     limiter, order, calls = Limiter(Slots(1)), [], []
 

@@ -61,10 +61,16 @@ class _Read(NamedTuple):
 _inherited: set[Batcher] = set()
 
 
-class _LastWoken(local):
-    """For one store: the batcher of the event loop that each thread ran last."""
+class _Neighbours:
+    """The batchers of one store that must know of each other."""
 
-    batcher: Batcher | None = None
+    def __init__(self) -> None:
+        self.after_fork()
+        fork_aware.add(self)
+
+    def after_fork(self) -> None:
+        self.blocking: Batcher | None = None  # that of the blocking callers
+        self.thread = local()  # its `batcher` is that of the other loop which the thread ran last
 
 
 class Batcher:
@@ -77,7 +83,7 @@ class Batcher:
         self.counts = self._outbox = Outbox(store, self)
         self._reads: list[_Read] = []
         self._sending: Changes = {}  # those of the step under way
-        self._last_woken = store.in_process(_LastWoken, _LastWoken)
+        self._neighbours = store.in_process(_Neighbours, _Neighbours)
         self._turns = Turns()
         self._scans = 0  # that are using the connection
         self._task: asyncio.Task[None] | None = None
@@ -102,8 +108,10 @@ class Batcher:
             with suppress(RuntimeError):  # its loop has closed: the leases will end by themselves
                 self._loop.call_soon_threadsafe(self.wake)
             return
-        if not bridge.is_running():
-            self._last_woken.batcher = self
+        if bridge.is_running():
+            self._neighbours.blocking = self
+        else:
+            self._neighbours.thread.batcher = self
         self._work.set()
         if self._task is None:
             self._linger, self._task = True, spawn(self._run())
@@ -113,8 +121,7 @@ class Batcher:
 
         Otherwise the call could wait for a slot or a refund that has been given back already.
         """
-        stopped = self._last_woken.batcher
-        if stopped and stopped not in _inherited and bridge.is_running():
+        if bridge.is_running() and (stopped := getattr(self._neighbours.thread, "batcher", None)):
             self._outbox.put_back(stopped._outbox.collect())
             # Its step may or may not have left. Only entries can safely be written twice.
             sending, stopped._sending = stopped._sending.items(), {}
@@ -130,7 +137,10 @@ class Batcher:
 
     async def scan(self, budget: str | None, visit: Visit) -> None:
         """Pages are read beside the steps, so that they hold up no admission."""
-        deadline = inf
+        blocking, deadline = self._neighbours.blocking, inf
+        if blocking and blocking._task:  # the caller may just have ended a blocking call
+            told = asyncio.run_coroutine_threadsafe(blocking.read(()), blocking._loop)
+            await asyncio.wrap_future(told)
         self._scans += 1
         try:
             while True:
