@@ -76,6 +76,45 @@ async def test_ctrl_c_while_waiting_takes_nothing(shared, tmp_path):
 
 
 @posix
+async def test_ctrl_c_at_any_step_of_admission_leaves_the_limiter_sound():
+    program = """
+    limiter = Limiter(Slots(1), Rate(10**6))
+
+    def interrupted_at(step):
+        def count(frame, event, _):
+            nonlocal step
+            if event == "call" and frame.f_globals["__name__"].startswith("aiosluice"):
+                if (step := step - 1) == 0:
+                    signal.raise_signal(signal.SIGINT)
+
+        permit = limiter.reserve(max_wait=0)
+        try:
+            sys.setprofile(count)
+            with permit:
+                sys.setprofile(None)
+        except KeyboardInterrupt:
+            return True
+        except WaitTooLong:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert step > 0, "the interrupt was lost"
+
+    def try_every_step():
+        print(next(step for step in range(1, 9999) if not interrupted_at(step)) > 5)
+
+    warnings.filterwarnings("ignore", ".*never awaited")
+    with limiter:
+        try_every_step()
+    try_every_step()
+    with limiter.reserve(max_wait=0):
+        print(asyncio.run(limiter.status()).waiting)
+    print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert await output("", program) == ["True", "True", "0", "True"]
+
+
+@posix
 @pytest.mark.parametrize("cache", ["None", "Cache()"])
 @pytest.mark.parametrize("path", ["head", "body"])
 async def test_ctrl_c_in_flight_frees_the_slot(cache, path):

@@ -21,6 +21,7 @@ from selectors import DefaultSelector, SelectorKey
 from threading import Lock, RLock, Thread, current_thread
 from typing import Any, TypeVar
 
+from .ctrl_c import CtrlC
 from .runtime import fork_aware, running_loop
 
 T = TypeVar("T")
@@ -195,19 +196,20 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     resume: Callable[[Any], Any] = work.send
     value: object = None
     awaited: list[asyncio.Future[Any]] = []
-    while True:
-        try:
-            value, resume = loop.step(resume, value, awaited)(), work.send
-        except BaseException as error:
-            if work.cr_suspended:  # type: ignore[attr-defined]
-                value, resume = error, work.throw
-            elif isinstance(error, StopIteration):
-                result: T = error.value
-                return result
-            else:
-                value = None  # or the error and this frame would keep each other alive
-                work.close()
-                raise
+    with CtrlC() as ctrl_c:
+        while True:
+            try:
+                value, resume = ctrl_c.allowing(loop.step(resume, value, awaited)), work.send
+            except BaseException as error:
+                if work.cr_suspended:  # type: ignore[attr-defined]
+                    value, resume = error, work.throw
+                elif isinstance(error, StopIteration):
+                    result: T = error.value
+                    return result
+                else:
+                    value = None  # or the error and this frame would keep each other alive
+                    work.close()
+                    raise
 
 
 def run_cleanup(work: Coroutine[Any, Any, None]) -> None:
@@ -218,12 +220,13 @@ def run_cleanup(work: Coroutine[Any, Any, None]) -> None:
     """
     loop = _home.loop
     if loop is None or sys.is_finalizing():
-        work.close()
-    elif is_running() or not loop.lock.acquire(timeout=LOCK_PATIENCE):
-        asyncio.run_coroutine_threadsafe(work, loop)
-    else:
+        return work.close()
+    with CtrlC():
+        if is_running() or not loop.lock.acquire(timeout=LOCK_PATIENCE):
+            asyncio.run_coroutine_threadsafe(work, loop)
+            return None
         try:
-            run(work)
+            return run(work)
         finally:
             loop.lock.release()
 

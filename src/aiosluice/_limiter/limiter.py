@@ -93,7 +93,11 @@ class Permit:
                     scheduler.wake(quotas)
 
     def __enter__(self) -> Self:
-        return bridge.run(self.__aenter__())
+        try:
+            return bridge.run(self.__aenter__())
+        except KeyboardInterrupt:  # it may have been put off until after the admission
+            self.__exit__(None, None, None)
+            raise
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if self._reservation.quotas.closing:
