@@ -170,6 +170,35 @@ def test_call_options_reach_a_sync_client(lib, gate):
             client.get("http://127.0.0.1/")
 
 
+@pytest.mark.parametrize("cached", [False, True])
+async def test_a_sync_call_in_a_coroutine_passes_the_tasks_that_it_stops(cached):
+    sent, url = [], f"http://127.0.0.1{CHAT}"
+
+    async def make_room_for_one():
+        await waiting(transport, 2)
+        transport.set_limits(provider=providers.userbot(requests=2))
+
+    def send(request):
+        sent.append(json.loads(request.content)["messages"][0]["content"])
+        return httpx2.Response(200, json={})
+
+    transport = aiosluice.httpx2.Transport(
+        providers.userbot(requests=1),
+        store=MemoryStore(),
+        cache=Cache() if cached else None,
+        transport=httpx2.MockTransport(send),
+    )
+    async with httpx2.AsyncClient(transport=transport) as async_client:
+        await async_client.post(url, json=chat("first", max_tokens=5))
+        task = asyncio.ensure_future(async_client.post(url, json=chat("task", max_tokens=5)))
+        await waiting(transport, 1)
+        with httpx2.Client(transport=transport) as client, ThreadPoolExecutor(1) as other:
+            other.submit(asyncio.run, make_room_for_one())
+            client.post(url, json=chat("sync", max_tokens=5))
+        task.cancel()
+    assert sent == ["first", "sync"]
+
+
 @pytest.mark.parametrize("where", ["memory", "sqlite"])
 async def test_the_cache_merges_threads_and_serves_both_kinds_of_client(lib, gate, where, tmp_path):
     cache = Cache(f"sqlite:///{tmp_path}/answers.db" if where == "sqlite" else None)

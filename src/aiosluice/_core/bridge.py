@@ -177,6 +177,12 @@ async def _end_tasks() -> None:
 
 
 _home = _Home()
+_inside_a_loop = contextvars.ContextVar("aiosluice_inside_a_loop", default=False)
+
+
+def stops_a_loop() -> bool:
+    """Whether this is a blocking call that was made from inside an event loop."""
+    return _inside_a_loop.get()
 
 
 def is_running() -> bool:
@@ -193,6 +199,16 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         work.close()
         raise RuntimeError("aiosluice cannot make a blocking call while Python shuts down")
     loop = _home.loop or _home.start()
+    if running_loop() is None:
+        return _drive(loop, work)
+    token = _inside_a_loop.set(True)
+    try:
+        return _drive(loop, work)
+    finally:
+        _inside_a_loop.reset(token)
+
+
+def _drive(loop: _Loop, work: Coroutine[Any, Any, T]) -> T:
     resume: Callable[[Any], Any] = work.send
     value: object = None
     awaited: list[asyncio.Future[Any]] = []
