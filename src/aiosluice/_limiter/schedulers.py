@@ -5,6 +5,7 @@ from __future__ import annotations
 from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+from .._core import bridge
 from .._core.quota import Denied, Quota, Reservation
 from .._core.runtime import fork_aware
 from ..stores import MemoryStore, SharedStore, Store
@@ -12,8 +13,9 @@ from ..stores._batcher import Batcher, Offer, OfferResult
 from .local import give_back_all
 from .scheduler import Scheduler
 from .starvation import Claim
-from .waiter import Waiter
+from .waiter import Waiter, next_rank
 
+FRONT = next_rank()  # taken at import, so it is ahead of every call's
 POLL = 0.04  # seconds between questions to a shared store about a meter that calls wait on
 # With many blocked meters, each adds this many seconds, so that the store's load stays bounded.
 POLL_PER_CERTAIN_WAIT = 0.002  # nothing that another process frees can end the wait at once
@@ -26,6 +28,15 @@ class MemoryScheduler(Scheduler):
     def __init__(self, store: MemoryStore) -> None:
         super().__init__(store)
         self._store = store
+
+    def join(self, waiter: Waiter) -> None:
+        """A call that blocks an event loop goes first.
+
+        That loop's own waiters could take all the room, and would hold it for as long as it waits.
+        """
+        if bridge.stops_a_loop():
+            waiter.rank = FRONT
+        super().join(waiter)
 
     def _serve(self) -> None:
         while waiter := self._next_offer():
