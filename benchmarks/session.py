@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import aiohttp
@@ -10,7 +11,7 @@ import aiohttp
 from aiosluice import MemoryStore, Session, providers
 from aiosluice.testing import Userbot
 
-from .common import CHAT, PLENTY, best, chat, child, installed, scaled, table, timed_together
+from .common import CHAT, PLENTY, best, chat, child, installed, scaled, table, timed, timed_together
 
 CALLERS = 32
 SIGNED = {"Authorization": "Bearer key"}
@@ -88,20 +89,40 @@ async def beside_simulator(gated, url, body, calls):
         return await through_aiohttp(gated, server.url, body, calls)
 
 
-async def through_httpx2(gated, url, body, calls):
+def httpx2_client(gated, url, *, sync=False, same_pool=False):
     import httpx2
 
     from aiosluice.httpx2 import Transport
 
+    # httpx2's default keeps too few connections alive for 32 callers.
+    limits = httpx2.Limits(max_keepalive_connections=100)
+    transport = (httpx2.HTTPTransport if sync else httpx2.AsyncHTTPTransport)(limits=limits)
+    if gated:
+        through = transport if same_pool else None
+        transport = Transport(unlimited(), store=MemoryStore(), transport=through)
+    kind = httpx2.Client if sync else httpx2.AsyncClient
+    return kind(base_url=url, headers=SIGNED, transport=transport)
+
+
+async def through_httpx2(gated, url, body, calls, same_pool=False):
     async def call():
         (await client.post(CHAT, json=body)).raise_for_status().json()
 
-    # Both get the same pool: httpx2's default keeps too few connections alive for 32 callers.
-    transport = httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_keepalive_connections=100))
-    if gated:
-        transport = Transport(unlimited(), store=MemoryStore(), transport=transport)
-    async with httpx2.AsyncClient(base_url=url, headers=SIGNED, transport=transport) as client:
+    async with httpx2_client(gated, url, same_pool=same_pool) as client:
         return await timed_together(call, calls, min(CALLERS, calls))
+
+
+async def through_sync_httpx2(gated, url, body, calls, callers=CALLERS):
+    def caller(turns):
+        for _ in turns:
+            client.post(CHAT, json=body).raise_for_status().json()
+
+    def everyone(count):
+        list(threads.map(caller, [iter(range(count))] * callers))
+
+    with httpx2_client(gated, url, sync=True) as client, ThreadPoolExecutor(callers) as threads:
+        everyone(2 * callers)
+        return await timed(asyncio.to_thread(everyone, calls), calls)
 
 
 def run(options):
@@ -118,7 +139,13 @@ def run(options):
         }
         pairs["`Session`, chat, simulator on the same loop"] = pair(beside_simulator, 2000)
         if installed("httpx2"):
-            pairs["httpx2 `Transport`, chat"] = pair(through_httpx2, 1000)
+            for name, client in {
+                "async": through_httpx2,
+                "async, with `transport=`": partial(through_httpx2, same_pool=True),
+                "sync": through_sync_httpx2,
+                "sync, one caller": partial(through_sync_httpx2, callers=1),
+            }.items():
+                pairs[f"httpx2 `Transport`, {name}"] = pair(client, 1000)
         else:
             yield "httpx2 is left out: it is not installed."
         rows = []
