@@ -74,6 +74,13 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
+async def waiting(gate, calls):
+    async def reached():
+        return (await gate.status()).waiting == calls
+
+    await until(reached)
+
+
 async def call(api, method="GET", path="/x", **options):
     async with api.request(method, path, **options) as response:
         await response.read()
