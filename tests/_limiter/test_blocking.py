@@ -10,20 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis.asyncio
-from support import admit, start, until, used
+from support import admit, start, used, waiting
 
 from aiosluice import Limiter, NeverFits, Rate, Slots, WaitTooLong, call_options
 
 
 def now_used(limiter, unit="requests"):
     return asyncio.run(used(limiter, unit))
-
-
-async def waiting(limiter, calls):
-    async def reached():
-        return (await limiter.status()).waiting == calls
-
-    await until(reached)
 
 
 def test_a_permit_is_reserved_and_settled():

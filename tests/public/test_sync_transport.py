@@ -17,7 +17,20 @@ import httpx2
 import openai
 import pytest
 from aiohttp import web
-from support import CHAT, EVENTS, STREAM, USAGE, chat, hang_up, reply, serve, streamer, until, used
+from support import (
+    CHAT,
+    EVENTS,
+    STREAM,
+    USAGE,
+    chat,
+    hang_up,
+    reply,
+    serve,
+    streamer,
+    until,
+    used,
+    waiting,
+)
 
 import aiosluice.httpx
 import aiosluice.httpx2
@@ -61,13 +74,6 @@ def answers(request, n):
 
 async def slots(transport):
     return sum(row.used for row in (await transport.status()).limits if not row.per)
-
-
-async def waiting(transport, calls):
-    async def reached():
-        return (await transport.status()).waiting == calls
-
-    await until(reached)
 
 
 async def test_threads_and_tasks_share_a_budget_and_draw_no_429(lib, gate, worker):

@@ -236,13 +236,14 @@ def run_cleanup(work: Coroutine[Any, Any, None]) -> None:
     """
     loop = _home.loop
     if loop is None or sys.is_finalizing():
-        return work.close()
+        work.close()
+        return
     with CtrlC():
         if is_running() or not loop.lock.acquire(timeout=LOCK_PATIENCE):
             asyncio.run_coroutine_threadsafe(work, loop)
-            return None
+            return
         try:
-            return run(work)
+            _drive(loop, work)
         finally:
             loop.lock.release()
 

@@ -38,7 +38,7 @@ def wires(library: Library, given: object) -> tuple[SyncWire | None, AsyncWire |
     def make(kind: type) -> Any:
         return kind(verify=tls(), limits=limits)
 
-    theirs: tuple[Any, ...] = () if given is None else given if type(given) is tuple else (given,)
+    theirs: list[Any] = list(filter(None, given if isinstance(given, tuple) else [given]))
     for one in theirs:
         if not isinstance(one, module.BaseTransport | module.AsyncBaseTransport):
             kind = f"{type(one).__module__}.{type(one).__name__}"
