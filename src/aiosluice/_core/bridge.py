@@ -21,6 +21,7 @@ from selectors import DefaultSelector, SelectorKey
 from threading import Lock, RLock, Thread, current_thread
 from typing import Any, TypeVar
 
+from .ctrl_c import CtrlC
 from .runtime import fork_aware, running_loop
 
 T = TypeVar("T")
@@ -176,6 +177,12 @@ async def _end_tasks() -> None:
 
 
 _home = _Home()
+_inside_a_loop = contextvars.ContextVar("aiosluice_inside_a_loop", default=False)
+
+
+def stops_a_loop() -> bool:
+    """Whether this is a blocking call that was made from inside an event loop."""
+    return _inside_a_loop.get()
 
 
 def is_running() -> bool:
@@ -192,22 +199,33 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         work.close()
         raise RuntimeError("aiosluice cannot make a blocking call while Python shuts down")
     loop = _home.loop or _home.start()
+    if running_loop() is None:
+        return _drive(loop, work)
+    token = _inside_a_loop.set(True)
+    try:
+        return _drive(loop, work)
+    finally:
+        _inside_a_loop.reset(token)
+
+
+def _drive(loop: _Loop, work: Coroutine[Any, Any, T]) -> T:
     resume: Callable[[Any], Any] = work.send
     value: object = None
     awaited: list[asyncio.Future[Any]] = []
-    while True:
-        try:
-            value, resume = loop.step(resume, value, awaited)(), work.send
-        except BaseException as error:
-            if work.cr_suspended:  # type: ignore[attr-defined]
-                value, resume = error, work.throw
-            elif isinstance(error, StopIteration):
-                result: T = error.value
-                return result
-            else:
-                value = None  # or the error and this frame would keep each other alive
-                work.close()
-                raise
+    with CtrlC() as ctrl_c:
+        while True:
+            try:
+                value, resume = ctrl_c.allowing(loop.step(resume, value, awaited)), work.send
+            except BaseException as error:
+                if work.cr_suspended:  # type: ignore[attr-defined]
+                    value, resume = error, work.throw
+                elif isinstance(error, StopIteration):
+                    result: T = error.value
+                    return result
+                else:
+                    value = None  # or the error and this frame would keep each other alive
+                    work.close()
+                    raise
 
 
 def run_cleanup(work: Coroutine[Any, Any, None]) -> None:
@@ -219,11 +237,13 @@ def run_cleanup(work: Coroutine[Any, Any, None]) -> None:
     loop = _home.loop
     if loop is None or sys.is_finalizing():
         work.close()
-    elif is_running() or not loop.lock.acquire(timeout=LOCK_PATIENCE):
-        asyncio.run_coroutine_threadsafe(work, loop)
-    else:
+        return
+    with CtrlC():
+        if is_running() or not loop.lock.acquire(timeout=LOCK_PATIENCE):
+            asyncio.run_coroutine_threadsafe(work, loop)
+            return
         try:
-            run(work)
+            _drive(loop, work)
         finally:
             loop.lock.release()
 
