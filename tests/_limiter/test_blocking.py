@@ -10,20 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis.asyncio
-from support import admit, start, until, used
+from support import admit, start, used, waiting
 
 from aiosluice import Limiter, NeverFits, Rate, Slots, WaitTooLong, call_options
 
 
 def now_used(limiter, unit="requests"):
     return asyncio.run(used(limiter, unit))
-
-
-async def waiting(limiter, calls):
-    async def reached():
-        return (await limiter.status()).waiting == calls
-
-    await until(reached)
 
 
 def test_a_permit_is_reserved_and_settled():
@@ -65,6 +58,33 @@ async def test_it_waits_inside_a_running_loop_and_leaves_that_loop_as_it_was(wor
     for _ in range(3):
         with limiter:
             assert asyncio.get_running_loop() is loop
+    await limiter.aclose()
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_what_a_task_gave_back_is_free_though_its_loop_is_then_blocked(worker, turns):
+    limiter = Limiter(Slots(1), Rate(1000, unit="tokens"), store=worker(lease=600), name="n")
+    await admit(limiter, tokens=900, used=1)
+    for _ in range(turns):  # the settlement is further on its way after each
+        await asyncio.sleep(0)
+    with limiter.reserve(tokens=900, max_wait=30):
+        pass
+    await limiter.aclose()
+    assert await used(limiter) == 901
+
+
+async def test_status_shows_a_threads_wait_and_its_last_settlement(worker):
+    limiter = Limiter(Slots(1), Rate(1000, unit="tokens", default=100), store=worker(), name="n")
+
+    def call():
+        with limiter as permit:
+            permit.settle(tokens=1)
+        return now_used(limiter, "tokens")
+
+    async with limiter:
+        tokens = await start(to_thread(call))
+        await waiting(limiter, 1)
+    assert await tokens == 101
     await limiter.aclose()
 
 
@@ -113,7 +133,8 @@ def test_each_block_gives_back_its_own_slot_whichever_thread_ends_it():
             yield
 
     def held():
-        return {row.scope["tenant"] for row in asyncio.run(limiter.status()).limits if row.used}
+        rows = asyncio.run(limiter.status()).limits
+        return {row.scope.removeprefix("tenant=") for row in rows if row.used}
 
     with ThreadPoolExecutor(1) as other:
         other.submit(next, theirs := holding("theirs")).result()

@@ -13,8 +13,11 @@ from aiosluice import Limiter, Rate, Slots
 posix = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork and signals")
 
 PRELUDE = """
-import asyncio, atexit, multiprocessing, os, signal, sys, threading, time, warnings
+import asyncio, atexit, logging, multiprocessing, os, signal, sys, threading, time, warnings
 warnings.filterwarnings("ignore", ".*fork")
+warnings.filterwarnings("ignore", "unclosed <socket")  # as with any sync client that is left open
+logging.getLogger("asyncio").addFilter(lambda record: " took " not in record.msg)
+logging.getLogger("aiosluice").addFilter(lambda record: "calls wait" not in record.getMessage())
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from aiosluice import *
 WHERE = sys.argv[1]
@@ -48,9 +51,7 @@ async def output(where, *parts):
     finally:
         if process.returncode is None:
             process.kill()
-    # A sync client that is left open warns of its sockets, with any transport.
-    complaints = [line for line in errors.decode().splitlines() if "ResourceWarning" not in line]
-    assert (process.returncode, [c for c in complaints if " took " not in c]) == (0, [])
+    assert (process.returncode, errors.decode()) == (0, "")
     return out.decode().split()
 
 
@@ -72,6 +73,45 @@ async def test_ctrl_c_while_waiting_takes_nothing(shared, tmp_path):
     """
     store = f"sqlite:///{tmp_path}/b.db" if shared else ""
     assert await output(store, program) == ["interrupted", "0", "1", "2"]
+
+
+@posix
+async def test_ctrl_c_at_any_step_of_admission_leaves_the_limiter_sound():
+    program = """
+    limiter = Limiter(Slots(1), Rate(10**6))
+
+    def interrupted_at(step):
+        def count(frame, event, _):
+            nonlocal step
+            if event == "call" and frame.f_globals["__name__"].startswith("aiosluice"):
+                if (step := step - 1) == 0:
+                    signal.raise_signal(signal.SIGINT)
+
+        permit = limiter.reserve(max_wait=0)
+        try:
+            sys.setprofile(count)
+            with permit:
+                sys.setprofile(None)
+        except KeyboardInterrupt:
+            return True
+        except WaitTooLong:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert step > 0, "the interrupt was lost"
+
+    def try_every_step():
+        print(next(step for step in range(1, 9999) if not interrupted_at(step)) > 5)
+
+    warnings.filterwarnings("ignore", ".*never awaited")
+    with limiter:
+        try_every_step()
+    try_every_step()
+    with limiter.reserve(max_wait=0):
+        print(asyncio.run(limiter.status()).waiting)
+    print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert await output("", program) == ["True", "True", "0", "True"]
 
 
 @posix

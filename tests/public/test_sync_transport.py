@@ -17,7 +17,20 @@ import httpx2
 import openai
 import pytest
 from aiohttp import web
-from support import CHAT, EVENTS, STREAM, USAGE, chat, hang_up, reply, serve, streamer, until, used
+from support import (
+    CHAT,
+    EVENTS,
+    STREAM,
+    USAGE,
+    chat,
+    hang_up,
+    reply,
+    serve,
+    streamer,
+    until,
+    used,
+    waiting,
+)
 
 import aiosluice.httpx
 import aiosluice.httpx2
@@ -61,13 +74,6 @@ def answers(request, n):
 
 async def slots(transport):
     return sum(row.used for row in (await transport.status()).limits if not row.per)
-
-
-async def waiting(transport, calls):
-    async def reached():
-        return (await transport.status()).waiting == calls
-
-    await until(reached)
 
 
 async def test_threads_and_tasks_share_a_budget_and_draw_no_429(lib, gate, worker):
@@ -140,7 +146,7 @@ async def test_a_stream_that_ends_early_frees_its_slot(lib, gate, how):
 
 async def test_retries_send_the_same_body_and_the_last_refusal_is_our_error(lib, gate):
     script = [lambda _: reply(503), hang_up, lambda _: reply(200, ANSWER), lambda _: reply(402)]
-    with lib.Client(transport=gate()) as client:
+    with lib.Client(transport=gate(), headers={"Idempotency-Key": "1"}) as client:
         async with serve(lambda request, n: script[n](request)) as server:
             assert (await to_thread(client.post, server.url + CHAT, json=ASKED)).json() == ANSWER
             with pytest.raises(QuotaExhausted):
@@ -168,6 +174,35 @@ def test_call_options_reach_a_sync_client(lib, gate):
         assert client.get("http://127.0.0.1/").json() == {}
         with call_options(max_wait=1), pytest.raises(WaitTooLong):
             client.get("http://127.0.0.1/")
+
+
+@pytest.mark.parametrize("cached", [False, True])
+async def test_a_sync_call_in_a_coroutine_passes_the_tasks_that_it_stops(cached):
+    sent, url = [], f"http://127.0.0.1{CHAT}"
+
+    async def make_room_for_one():
+        await waiting(transport, 2)
+        transport.set_limits(provider=providers.userbot(requests=2))
+
+    def send(request):
+        sent.append(json.loads(request.content)["messages"][0]["content"])
+        return httpx2.Response(200, json={})
+
+    transport = aiosluice.httpx2.Transport(
+        providers.userbot(requests=1),
+        store=MemoryStore(),
+        cache=Cache() if cached else None,
+        transport=httpx2.MockTransport(send),
+    )
+    async with httpx2.AsyncClient(transport=transport) as async_client:
+        await async_client.post(url, json=chat("first", max_tokens=5))
+        task = asyncio.ensure_future(async_client.post(url, json=chat("task", max_tokens=5)))
+        await waiting(transport, 1)
+        with httpx2.Client(transport=transport) as client, ThreadPoolExecutor(1) as other:
+            other.submit(asyncio.run, make_room_for_one())
+            client.post(url, json=chat("sync", max_tokens=5))
+        task.cancel()
+    assert sent == ["first", "sync"]
 
 
 @pytest.mark.parametrize("where", ["memory", "sqlite"])
