@@ -425,3 +425,17 @@ async def test_limits_may_be_changed_from_another_thread(worker):
         assert await second
     thread.join()
     await limiter.aclose()
+
+
+async def test_a_call_that_blocks_the_loop_goes_ahead_of_other_tenants_on_it():
+    limiter = Limiter(Slots(1))
+    async with limiter:
+        first = await start(limiter.reserve(tenant="a").__aenter__())
+        other = await start(admit(limiter, tenant="b"))
+    held = await first  # "a" has had its turn, so "b" is next
+    release = threading.Timer(0.05, held.__exit__, [None] * 3)
+    release.start()
+    with limiter.reserve(tenant="a", max_wait=5):
+        assert not other.done()
+    await other
+    release.join()

@@ -13,9 +13,8 @@ from ..stores._batcher import Batcher, Offer, OfferResult
 from .local import give_back_all
 from .scheduler import Scheduler
 from .starvation import Claim
-from .waiter import Waiter, next_rank
+from .waiter import FRONT, Waiter
 
-FRONT = next_rank()  # taken at import, so it is ahead of every call's
 POLL = 0.04  # seconds between questions to a shared store about a meter that calls wait on
 # With many blocked meters, each adds this many seconds, so that the store's load stays bounded.
 POLL_PER_CERTAIN_WAIT = 0.002  # nothing that another process frees can end the wait at once

@@ -20,7 +20,7 @@ from .._core.recent import Recent
 from .contests import Charge, Contests, Line, Share
 from .queues import LAST, STEP, Queues
 from .spreading import Tenant, WindowUse
-from .waiter import Waiter
+from .waiter import FRONT, Waiter
 
 LONG_RUN = 0.05  # of a limit: a tenant that is served this much and still waits has a long backlog
 MOST_LINES = 8  # of one tenant that are queued at its tag; any others take turns with these
@@ -96,10 +96,10 @@ class Tenants:
             self._move(first, LAST)
 
     def _queue_at_tag(self, share: Share) -> None:
-        offset = max(0, int(share.tag * TAG_STEPS)) * STEP
+        at_tag = max(0, int(share.tag * TAG_STEPS)) * STEP
         for line in islice(share.lines, MOST_LINES):
             if first := self._firsts.get(line) or self._queues.earliest(line.quota):
-                self._firsts[line] = first
+                self._firsts[line], offset = first, 0 if first.rank == FRONT else at_tag
                 if first.order != first.arrival + offset:
                     self._move(first, offset)
 
@@ -132,7 +132,8 @@ class Tenants:
         """A denial if the call is a flood's, and would take room that is kept for other tenants."""
         line, quotas = _line(waiter), waiter.reservation.quotas
         headroom, has_backlog = quotas.terms.headroom, line.share.run > LONG_RUN
-        if line.background or not headroom or now >= self.budgets[quotas.budget]:
+        is_scarce = now < self.budgets[quotas.budget]
+        if not (is_scarce and headroom) or line.background or waiter.rank == FRONT:
             return None
         for window in self._windows_of(quotas):
             quota, amount = window.quota, waiter.reservation.reserved[window.quota.unit]

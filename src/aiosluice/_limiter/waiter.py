@@ -21,6 +21,7 @@ LONGEST_PAUSE = 900.0  # to wait out a longer order from the server, a call must
 Price = Callable[[], Sequence[float]]
 
 next_rank = count(1).__next__  # the order of arrival
+FRONT = next_rank()  # ahead of every other call, whichever its tenant
 
 
 class TurnedAway(NamedTuple):
