@@ -70,6 +70,7 @@ class Quotas:
         "server",
         "server_tokens",
         "server_windows",
+        "tenant",
         "terms",
         "windows",
         "with_entries",
@@ -85,7 +86,7 @@ class Quotas:
         server_tokens: Quota | None = None,
         route: Quota | None = None,
     ) -> None:
-        self.scope = scope
+        self.scope, self.tenant = scope, scope.tenant
         self.declared = declared = tuple(declared)  # those of the user's limits
         # HTTP calls also need server meters, through which the server's feedback acts.
         self.server = server  # counts requests
@@ -110,7 +111,7 @@ class Quotas:
         same = object.__new__(Quotas)
         for name in Quotas.__slots__:
             setattr(same, name, getattr(self, name))
-        same.scope = scope
+        same.scope, same.tenant = scope, scope.tenant
         return same
 
 

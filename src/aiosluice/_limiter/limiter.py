@@ -19,6 +19,7 @@ from .base import BaseLimiter, LimiterOptions, check_limits
 from .contests import Charge
 from .decorator import gated
 from .local import Pace
+from .quotas import NO_SCOPE
 from .scheduler import Scheduler
 from .units import ONE
 from .waiter import Waiter, next_rank
@@ -26,7 +27,6 @@ from .waiter import Waiter, next_rank
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_NO_SCOPE = Scope()
 _NEW, _WAITING, _OPEN, _CLOSED = range(4)
 
 
@@ -54,7 +54,7 @@ class Permit:
         limiter, reservation, loop = self._limiter, self._reservation, get_running_loop()
         scheduler = self._scheduler = limiter._memory_scheduler or limiter._scheduler(loop)
         take, now, quotas = limiter._take, loop.time(), reservation.quotas
-        tenant = quotas.scope.tenant
+        tenant = quotas.tenant
         if (
             take is None
             or limiter._local
@@ -229,7 +229,7 @@ class Limiter(BaseLimiter):
     def __aenter__(self) -> Coroutine[Any, Any, Permit]:
         units, cache = self._units, self._quotas
         if units.all_have_defaults and not ambient_options():
-            quotas = cache.recent.get(_NO_SCOPE) or cache.get(_NO_SCOPE)
+            quotas = cache.unscoped or cache.get(NO_SCOPE)
             permit = Permit(self, Reservation(quotas, units.defaults, None), None)
         else:
             permit = self.reserve()

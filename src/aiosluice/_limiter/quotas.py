@@ -14,6 +14,7 @@ from ..stores import Store
 from ..stores._layout import key_digest
 from .waiter import Terms
 
+NO_SCOPE = Scope()
 BUCKET_MARGIN = 0.03  # of the time that a whole burst takes to refill
 LEAST_SERVER_MARGIN = 0.05  # a request's way to the server does not shorten with the window
 
@@ -58,6 +59,7 @@ class QuotaCache:
 
     def after_fork(self) -> None:
         self.recent: dict[tuple[str | None, ...], Quotas] = {}  # the fast path looks here first
+        self.unscoped: Quotas | None = None  # those of `recent` for a call with no scope
         self._older: dict[tuple[str | None, ...], Quotas] = {}
         self._timer_until = -inf  # a timer that has not rung by then was on a loop that has ended
 
@@ -67,6 +69,8 @@ class QuotaCache:
             older = self._older.pop(scope, None)
             quotas = self.recent[scope] = older or self._make(scope)
             quotas.terms = self.terms
+            if scope == NO_SCOPE:
+                self.unscoped = quotas
             if clock() > self._timer_until:
                 self._set_timer()
         return quotas
@@ -79,6 +83,7 @@ class QuotaCache:
     def age(self, timer: float) -> None:
         if timer == self._timer_until:
             self._older, self.recent, self._timer_until = self.recent, {}, -inf
+            self.unscoped = None
             if self._older:
                 self._set_timer()
 

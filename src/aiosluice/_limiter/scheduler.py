@@ -344,7 +344,7 @@ class Scheduler(ABC):
         quotas = waiter.reservation.quotas
         if renew := quotas.terms.renew:
             waiter.reservation.quotas, waiter.starvation = renew(quotas.scope), None
-        if quotas.scope.tenant is not None:
+        if quotas.tenant is not None:
             self._begin_tenants(quotas.budget)
         if quotas.budget in self._tenants.budgets:
             self._tenants.add(waiter, self._now)

@@ -106,7 +106,7 @@ class ServerLimiter(BaseLimiter):
         if scheduler.waiters and not scheduler.is_clear(self.name, demand.keys()):
             return None
         now = get_running_loop().time()
-        is_tenants = reservation.quotas.scope.tenant is not None
+        is_tenants = reservation.quotas.tenant is not None
         if is_tenants and scheduler.is_scarce(self.name, now):
             return None
         if take_all(local, now, scheduler.wake):

@@ -224,4 +224,4 @@ def _line(waiter: Waiter) -> Line:
 
 
 def _tenant(quotas: Quotas) -> Tenant:
-    return Tenant(quotas.scope.tenant, quotas.terms.weights.get(quotas.scope.tenant, 1))
+    return Tenant(quotas.tenant, quotas.terms.weights.get(quotas.tenant, 1))

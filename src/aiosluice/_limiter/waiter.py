@@ -121,7 +121,7 @@ class Waiter:
 
     @property
     def tenant(self) -> str | None:
-        return self.reservation.quotas.scope.tenant
+        return self.reservation.quotas.tenant
 
     @property
     def call(self) -> Waiter:

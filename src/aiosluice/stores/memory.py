@@ -53,11 +53,11 @@ class MemoryStore(Store, Counts):
 
     def take(self, reservation: Reservation, now: float, order: float = inf) -> Denied | None:
         """Take all of a reservation's amounts, or none. `order` is its place in line, if any."""
-        quotas, amounts = reservation.quotas.all, reservation.reserved
+        quotas, amounts = reservation.quotas, reservation.reserved
         reservation.mark = 0
         self._lock.acquire()
         try:
-            for quota in quotas:
+            for quota in quotas.all:
                 meter, amount = quota.meter, amounts[quota.unit]
                 # An ordinary foreground call with room, on a meter that has learned nothing, fits.
                 if (
@@ -71,7 +71,7 @@ class MemoryStore(Store, Counts):
                         return denied
                     break
             entries = reservation.entries = []
-            for quota in reservation.quotas.with_entries:
+            for quota in quotas.with_entries:
                 meter, amount, lifetime = quota.meter, amounts[quota.unit], quota.lifetime
                 meter.used += amount
                 if quota.refundable:
