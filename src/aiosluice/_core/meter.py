@@ -136,7 +136,7 @@ class Meter(ABC):
         if wait <= 0:
             return None
         cause: Cause = "count" if quota.burst else "learned"
-        return Denied(quota, cause, self.limit_for(quota), wait, 0 if quota.unit else wait)
+        return Denied(quota, cause, self.limit_for(quota), wait, 0 if quota.index else wait)
 
     def _under_cap(self) -> float:
         """What `cap` bounds. The entries of a learned window are only our own guess."""

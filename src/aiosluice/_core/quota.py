@@ -37,14 +37,14 @@ class Quota:
     meter: Any  # the store's handle for it
     limit: float
     per: float | None
-    unit: int = 0  # where this unit's amount is in a reservation's lists
+    index: int = 0  # where its unit's amount is in a reservation's lists
     position: int = 0  # where this quota is in `Quotas.all`
     assumed: bool = False  # the server's own figure replaces `limit`
     margin: float = 0  # added to the window, for a request's way to the server
     lifetime: float | None = None  # of an entry, if its window begins at admission
     grain: float = 0  # entries this close in time may share an expiry, as the margin covers it
     headroom: float = 0  # the share of the limit that background calls leave free
-    ordinary: float = 0  # up to this amount, a grant changes nothing on the meter but its sums
+    quick_up_to: float = 0  # up to this amount, a grant changes nothing on the meter but its sums
     burst: float = 0  # of a bucket
     probe: bool = False  # the server's limit is unknown, so the first call must go alone
     refundable: bool = False  # settling may lower the amount
@@ -167,7 +167,7 @@ class Reservation:
         """A denial that no feedback from the server could change, if there is one."""
         for quota in self.quotas.declared:
             most = quota.burst or (inf if quota.assumed else quota.limit)
-            if self.reserved[quota.unit] > most:
+            if self.reserved[quota.index] > most:
                 return Denied(quota, "never", most, inf, inf)
         return None
 
@@ -176,7 +176,7 @@ class Reservation:
         amounts = self.reserved
         if 0 not in amounts:
             return self.quotas.all
-        return tuple([quota for quota in self.quotas.all if amounts[quota.unit]])
+        return tuple([quota for quota in self.quotas.all if amounts[quota.index]])
 
 
 Cause = Literal[

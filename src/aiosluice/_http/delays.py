@@ -30,7 +30,7 @@ class Delays:
             rate = quota.limit / (quota.per or 1)
             turn, spare = quota.burst / rate, quota.margin / 2
             # After a trip of more than half a turn, the next call may be under way already.
-            if grant.reserved[quota.unit] < quota.burst or turn < max(SHORT_TURN, 2 * trip):
+            if grant.reserved[quota.index] < quota.burst or turn < max(SHORT_TURN, 2 * trip):
                 continue
             usual = (median(trips) if trips else 0) + spare
             cost = fmean([min(turn / 2, max(0, earlier - usual)) for earlier in trips] or [0])

@@ -129,7 +129,7 @@ class BaseLimiter:
         reason, reservation, denied, wait = outcome
         if reason == "never_fits":
             assert denied
-            amount = reservation.reserved[denied.quota.unit]
+            amount = reservation.reserved[denied.quota.index]
             return never_fits(denied.quota, amount, denied.limit)
         if reason == "outage":
             why = f"{self._name} has refused or failed every call for a long time"

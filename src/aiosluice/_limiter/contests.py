@@ -91,7 +91,7 @@ class Contest:
 
     def cost(self, amounts: Sequence[float]) -> float:
         """As a part of the limit. While nothing is scarce, every call costs the same."""
-        amount = amounts[self.quota.unit] if self.quota else any(amounts)
+        amount = amounts[self.quota.index] if self.quota else any(amounts)
         return min(amount / self.limit, LARGEST_COST)
 
     def precedence(self) -> tuple[bool, int, float]:

@@ -77,7 +77,7 @@ class Grant:
         """The HTTP library repeated the request by itself."""
         self.counts.charge(self.quotas, self.reserved)
         for quota in self.quotas.buckets:
-            self.counts.update(quota, Spent(0, self.reserved[quota.unit]))
+            self.counts.update(quota, Spent(0, self.reserved[quota.index]))
 
     def replied(self, feedback: Feedback, route: Quota | None = None) -> None:
         """The reply's headers came, or never will. Nobody is woken until all of it is applied.
@@ -101,7 +101,7 @@ class Grant:
     def settle(self, used: Sequence[float]) -> None:
         self._scheduler.counts.settle(self._reservation, used)
         if self.sample and (tokens := self.quotas.server_tokens):
-            self.sample.tokens = used[tokens.unit]
+            self.sample.tokens = used[tokens.index]
         if self._charge:
             self._scheduler.correct(self._charge, used)
         if self._scheduler.waiters:
@@ -114,8 +114,8 @@ class Grant:
         if not self._started:
             self._start(add_margin=False)
         if reservation.mark and (tokens := self.quotas.server_tokens):
-            used = reservation.so_far()[tokens.unit] if self._accepted else 0
-            counts.update(tokens, Spent(self.reserved[tokens.unit], used, self.age(clock())))
+            used = reservation.so_far()[tokens.index] if self._accepted else 0
+            counts.update(tokens, Spent(self.reserved[tokens.index], used, self.age(clock())))
         counts.release(reservation, self.quotas.closing)
         self._end(self.quotas.closing)
 
@@ -166,7 +166,7 @@ class Grant:
             self._scheduler.wake(self.quotas.all)
 
     def _amount(self, amounts: Sequence[float], unit: str) -> float:
-        return next((amounts[q.unit] for q in self.quotas.all if q.id.unit == unit), 0)
+        return next((amounts[q.index] for q in self.quotas.all if q.id.unit == unit), 0)
 
     def _start(self, *, add_margin: bool) -> None:
         if not self._started:
@@ -195,7 +195,7 @@ class Grant:
         for reading in sorted(feedback.readings, key=lambda reading: -reading.remaining):
             if found := self._remaining(reading, feedback, route):  # the tightest comes last
                 quota, remaining = found
-                said[quota] = remaining._replace(unpinned=starts * self.reserved[quota.unit])
+                said[quota] = remaining._replace(unpinned=starts * self.reserved[quota.index])
         if self._server.probe and self._accepted and said:
             said.setdefault(self._server, Remaining(mark, inf, 0, 0))  # doubling is over
         if mark and (feedback.pause is None or paused is not self._server):
@@ -203,7 +203,7 @@ class Grant:
                 said.setdefault(quota, Answered(mark, self._accepted))
         updates = list(said.items())
         if mark and self._accepted:
-            amount = self.reserved[self._server.unit]
+            amount = self.reserved[self._server.index]
             updates.append((self._server, Spent(amount, amount, self.age(clock()))))
         if feedback.pause is not None:
             updates.append((paused, Pause(feedback.pause)))
@@ -228,7 +228,7 @@ class Grant:
         reset = reading.reset
         if reset and reading.refills and reading.limit and reading.remaining < reading.limit:
             # There is room for another such call long before the limit is full again.
-            reset *= min(1, self.reserved[quota.unit] / (reading.limit - reading.remaining))
+            reset *= min(1, self.reserved[quota.index] / (reading.limit - reading.remaining))
         theirs = (quota for quota in self.quotas.declared if not quota.own)
         periods = (q.per for q in theirs if q.per and q.id.unit == reading.unit)
         guess = min(reading.window or min(periods, default=UNKNOWN_RESET), LONGEST_PAUSE)

@@ -108,20 +108,20 @@ class QuotaCache:
             names, named = (*names, "bucket"), None
         server = self._server("requests", scope_of(names))
         if self._unknown:  # so it is approached by doubling
-            server.probe, server.ordinary = True, 0
+            server.probe, server.quick_up_to = True, 0
         theirs = [quota for quota in declared if not quota.own]
         windowless = not any(q.id.unit == "tokens" and q.per and not q.burst for q in theirs)
         has_tokens = "tokens" in self._units and (windowless or not self._http.trust_windows)
         tokens = self._server("tokens", scope_of(names)) if has_tokens else None
         route = self._server("requests", scope_of((*names, "bucket"))) if named else None
         if route:
-            route.probe, route.ordinary = True, 0
+            route.probe, route.quick_up_to = True, 0
         return Quotas(scope, declared, server, tokens, route)
 
     def _server(self, unit: str, scope: tuple[tuple[str, str | None], ...]) -> Quota:
         id = MeterId(self._budget, unit, None, scope, "server")
         meter = self._store.meter(id)
-        return Quota(id, meter, inf, None, self._units[unit], assumed=True, ordinary=inf)
+        return Quota(id, meter, inf, None, self._units[unit], assumed=True, quick_up_to=inf)
 
     def _declared(self, pattern: Quota, scope: tuple[tuple[str, str | None], ...]) -> Quota:
         id = pattern.id._replace(scope=scope)
@@ -132,11 +132,11 @@ class QuotaCache:
         per, size, http = limit.per and float(limit.per), float(limit.limit), self._http
         id = MeterId(self._budget, limit.unit, per, (), "bucket" if limit.burst else "count")
         quota = Quota(id, None, size, per, self._units[limit.unit])
-        quota.assumed, quota.ordinary, quota.own = limit.assumed, inf, limit in self._own
+        quota.assumed, quota.quick_up_to, quota.own = limit.assumed, inf, limit in self._own
         if per is None:
             return quota
         if limit.burst:
-            quota.burst, quota.ordinary = float(limit.burst), 0
+            quota.burst, quota.quick_up_to = float(limit.burst), 0
             usual_margin = min(1, BUCKET_MARGIN * quota.burst * per / size)
         else:
             usual_margin = min(1, max(per / 100, 0 if http is None else LEAST_SERVER_MARGIN))
@@ -145,7 +145,7 @@ class QuotaCache:
         quota.grain = min(quota.margin / 10, 0.001)
         quota.lifetime = per + quota.margin if http is None else None
         if quota.headroom:  # a larger call widens the headroom
-            quota.ordinary = max(1.0, quota.headroom * size)
+            quota.quick_up_to = max(1.0, quota.headroom * size)
         return quota
 
 

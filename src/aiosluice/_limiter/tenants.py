@@ -136,13 +136,13 @@ class Tenants:
         if not (is_scarce and headroom) or line.background or waiter.rank == FRONT:
             return None
         for window in self._windows_of(quotas):
-            quota, amount = window.quota, waiter.reservation.reserved[window.quota.unit]
+            quota, amount = window.quota, waiter.reservation.reserved[window.quota.index]
             if not (amount and now < window.scarce_until and window.limit < inf):
                 continue
             if wait := window.wait(_tenant(quotas), amount, headroom, now, has_backlog=has_backlog):
                 denied = Denied(quota, "count", window.limit, wait, 0)
                 self.note_denial(waiter, denied, now)
-                its_own = Quota(quota.id, line, inf, quota.per, quota.unit)
+                its_own = Quota(quota.id, line, inf, quota.per, quota.index)
                 its_own.refundable = quota.refundable
                 return denied._replace(quota=its_own)
         return None
@@ -193,7 +193,7 @@ class Tenants:
     def _count(self, reservation: Reservation, now: float, *, is_light: bool) -> Charge:
         charge, tenant = Charge(reservation.reserved), _tenant(reservation.quotas)
         for window in self._windows_of(reservation.quotas):
-            unit = window.quota.unit
+            unit = window.quota.index
             charge.cells.append((unit, window.add(tenant, charge.amounts[unit], now, is_light)))
         return charge
 

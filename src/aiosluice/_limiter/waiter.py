@@ -222,10 +222,10 @@ class Block:
         if quota.per is None:  # nobody knows when a slot will be freed
             return least, inf if denied.cause == "count" else likely
         ahead = 0 if waiter.order == self.order else max(0, waiter.place - waiter.lane.left)
-        amount = waiter.reservation.reserved[quota.unit]
+        amount = waiter.reservation.reserved[quota.index]
         if quota.burst:
             turn = quota.per / denied.limit
-            certain = 0 if quota.unit else ahead * min(1, amount) * turn  # nothing is refunded
+            certain = 0 if quota.index else ahead * min(1, amount) * turn  # nothing is refunded
             return least + certain, max(least, likely) + ahead * amount * turn
         if denied.cause == "count" and not quota.refundable:
             least += quota.per * (ahead * min(1, amount) // denied.limit)

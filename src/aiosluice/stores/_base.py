@@ -56,8 +56,8 @@ class Counts(ABC):
     def _settle_buckets(self, reservation: Reservation, used: Sequence[float]) -> None:
         so_far = reservation.so_far()
         for quota in reservation.quotas.buckets:
-            if used[quota.unit] != so_far[quota.unit]:
-                self.update(quota, Spent(so_far[quota.unit], used[quota.unit]))
+            if used[quota.index] != so_far[quota.index]:
+                self.update(quota, Spent(so_far[quota.index], used[quota.index]))
 
     @abstractmethod
     def _lower(self, reservation: Reservation, amounts: Sequence[float]) -> bool:

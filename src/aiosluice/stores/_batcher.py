@@ -377,7 +377,7 @@ def _same_denial(
     for quota in reservation.wanted():
         if quota.key in denials:
             denied, earlier = denials[quota.key]
-            no_less = reservation.reserved[quota.unit] >= earlier.reserved[denied.quota.unit]
+            no_less = reservation.reserved[quota.index] >= earlier.reserved[denied.quota.index]
             if no_less and reservation.headroom == earlier.headroom:
                 return denied._replace(quota=quota, short=())
     return None

@@ -73,7 +73,7 @@ class Outbox(Counts):
             for quota in reservation.wanted():
                 if quota.per and not quota.burst:
                     self._leases.pop((quota.meter, id), None)
-                    amount = reservation.counted[quota.unit]
+                    amount = reservation.counted[quota.index]
                     ttl = quota.per + (quota.margin if add_margin else 0)
                     entry = Entry(id, amount, ttl, False, open and quota.refundable, since=since)
                     self._post(quota.meter, entry)
@@ -83,7 +83,7 @@ class Outbox(Counts):
         higher = False
         with self._lock:
             for quota in reservation.quotas.windows:
-                before, amount = reservation.counted[quota.unit], amounts[quota.unit]
+                before, amount = reservation.counted[quota.index], amounts[quota.index]
                 if amount < before:
                     self._post(quota.meter, Entry(reservation.entries.id, amount, None, True, True))
                 higher |= amount > before
@@ -94,7 +94,7 @@ class Outbox(Counts):
         id = reservation.entries.id
         with self._lock:
             for quota in quotas:
-                if amount := reservation.reserved[quota.unit]:
+                if amount := reservation.reserved[quota.index]:
                     self._leases.pop((quota.meter, id), None)
                     is_slot = quota.per is None
                     entry = Entry(id, 0, 0) if is_slot else Entry(id, amount, None, True)
@@ -166,7 +166,7 @@ class Outbox(Counts):
         with self._lock:
             for quota in reservation.wanted():
                 if quota.lifetime is None and not quota.burst:
-                    amount = reservation.reserved[quota.unit]
+                    amount = reservation.reserved[quota.index]
                     self._leases[quota.meter, id] = self._store.entry(id, quota, amount)
 
     def renew(self) -> None:

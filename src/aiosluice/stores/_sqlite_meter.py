@@ -107,7 +107,7 @@ class SQLiteMeter(Meter):
     def check_take(self, take: Take, quota: Quota, now: float) -> Denied | None:
         """The call that has been blocked longest, in any process, has room kept for it."""
         reservation = take.reservation
-        amount, headroom = reservation.reserved[quota.unit], reservation.headroom
+        amount, headroom = reservation.reserved[quota.index], reservation.headroom
         owner, claimed, rank, until = self.claim
         own_rank = now - take.waited + (0 if headroom is None else 1e9)
         outranked = now < until and owner != take.id and rank < own_rank

@@ -31,5 +31,5 @@ def _of(reservation: Reservation) -> Iterator[tuple[Hashable, float]]:
     """The refill time of each bucket that the call takes whole, if a timer can keep that gap."""
     for quota in reservation.quotas.buckets:
         turn = quota.burst * (quota.per or 0) / quota.limit
-        if reservation.reserved[quota.unit] >= quota.burst and turn >= SHORT_TURN:
+        if reservation.reserved[quota.index] >= quota.burst and turn >= SHORT_TURN:
             yield quota.key, turn

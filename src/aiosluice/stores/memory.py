@@ -58,10 +58,10 @@ class MemoryStore(Store, Counts):
         self._lock.acquire()
         try:
             for quota in quotas.all:
-                meter, amount = quota.meter, amounts[quota.unit]
+                meter, amount = quota.meter, amounts[quota.index]
                 # An ordinary foreground call with room, on a meter that has learned nothing, fits.
                 if (
-                    amount > quota.ordinary
+                    amount > quota.quick_up_to
                     or meter.used + amount > quota.limit
                     or meter.learned is not None
                     or meter.claim is not None
@@ -72,7 +72,7 @@ class MemoryStore(Store, Counts):
                     break
             entries = reservation.entries = []
             for quota in quotas.with_entries:
-                meter, amount, lifetime = quota.meter, amounts[quota.unit], quota.lifetime
+                meter, amount, lifetime = quota.meter, amounts[quota.index], quota.lifetime
                 meter.used += amount
                 if quota.refundable:
                     meter.open += amount
@@ -96,7 +96,7 @@ class MemoryStore(Store, Counts):
         now = clock()
         with self._lock:
             for quota in reservation.quotas.with_entries:
-                claim, amount = quota.meter.claim, reservation.reserved[quota.unit]
+                claim, amount = quota.meter.claim, reservation.reserved[quota.index]
                 if claim is None or order <= claim.order or claim.until <= now:
                     if amount and quota in quotas:
                         quota.meter.claim = KeptRoom(order, amount, until)
@@ -109,14 +109,14 @@ class MemoryStore(Store, Counts):
         for quota in wanted:
             meter: MemoryMeter = quota.meter
             meter.expire(now)
-            amount = amounts[quota.unit]
+            amount = amounts[quota.index]
             denied = meter.check_in_line(quota, amount, headroom, now, order)
             if denied := denied or meter.check_turn(quota, amount, headroom, now):
                 denials.append(denied)
         if denials:
             return longest(denials)
         for quota in wanted:
-            if quota.meter.note_grant(quota, amounts[quota.unit], headroom, now):
+            if quota.meter.note_grant(quota, amounts[quota.index], headroom, now):
                 reservation.mark = self._mark
             if quota.meter.learned or quota.burst:
                 self._keep(quota.meter, now)
@@ -129,7 +129,7 @@ class MemoryStore(Store, Counts):
         now = clock()
         with self._lock:
             for quota in reservation.quotas.windows:
-                meter, amount = quota.meter, reservation.counted[quota.unit]
+                meter, amount = quota.meter, reservation.counted[quota.index]
                 expires = now + meter.per + (quota.margin if add_margin else 0)
                 cell = meter.newest
                 if expires - (quota.grain if add_margin else 0) > cell.expires:
@@ -143,7 +143,7 @@ class MemoryStore(Store, Counts):
         self._lock.acquire()
         try:
             for quota in reservation.quotas.windows:
-                freed = before[quota.unit] - amounts[quota.unit]
+                freed = before[quota.index] - amounts[quota.index]
                 if freed > 0.0:
                     meter, cell = quota.meter, reservation.entries[quota.position]
                     if cell is None:
@@ -163,8 +163,8 @@ class MemoryStore(Store, Counts):
         reservation.entries = [None] * len(quotas.with_entries)
         with self._lock:
             for quota in quotas.windows:
-                quota.meter.used += amounts[quota.unit]
-                quota.meter.pinned += amounts[quota.unit]
+                quota.meter.used += amounts[quota.index]
+                quota.meter.pinned += amounts[quota.index]
             self.start(reservation, add_margin=True)
         return reservation
 
@@ -173,7 +173,7 @@ class MemoryStore(Store, Counts):
         self._lock.acquire()
         try:
             for quota in quotas:
-                meter, amount = quota.meter, amounts[quota.unit]
+                meter, amount = quota.meter, amounts[quota.index]
                 if quota.refundable:
                     meter.open -= amount
                 else:

@@ -271,7 +271,7 @@ class _Connection:
         entry = self._store.entry("", quota, 0, pinned=pinned)
         return {
             "meter": meter,
-            "unit": quota.unit + 1,
+            "index": quota.index + 1,
             "limit": quota.limit,
             "assumed": quota.assumed,
             "probe": quota.probe,

@@ -181,7 +181,7 @@ class _Connection:
             return None
         amounts, headroom, quotas = reservation.reserved, reservation.headroom, reservation.quotas
         denials = [d for q in wanted if (d := meter(q.meter).check_take(take, q, now))]
-        turns = [meter(q.meter).check_turn(q, amounts[q.unit], headroom, now) for q in wanted]
+        turns = [meter(q.meter).check_turn(q, amounts[q.index], headroom, now) for q in wanted]
         delay = max((turn.wait for turn in turns if turn), default=0)
         if denials := denials + [turn for turn in turns if turn and turn.wait > take.lead]:
             denied = longest(denials)
@@ -192,7 +192,7 @@ class _Connection:
             tokens = meter(quotas.server_tokens.meter) if quotas.server_tokens else None
             before = seen(meter(quotas.server.meter), tokens)
         for quota in wanted:
-            granting, amount = meter(quota.meter), amounts[quota.unit]
+            granting, amount = meter(quota.meter), amounts[quota.index]
             if not quota.burst:
                 granting.put(
                     self._store.entry(take.id, quota, amount, pinned=take.pinned), now + delay

@@ -232,7 +232,7 @@ local function check_turn(m, quota, amount, headroom)
   if headroom and headroom * quota.burst <= room then room = room - headroom * quota.burst end
   local wait = time_until(m.bucket, room)
   if wait <= 0 then return nil end
-  return denied(quota.burst > 0 and "count" or "learned", limit_for(m, quota), wait, quota.unit == 1 and wait or 0)
+  return denied(quota.burst > 0 and "count" or "learned", limit_for(m, quota), wait, quota.index == 1 and wait or 0)
 end
 
 local function check(m, quota, amount, headroom, claimed)
@@ -391,7 +391,7 @@ end
 local function decide(quotas, id, amounts, headroom, waited, claims, claim_for, lead)
   local wanted, short, longest, delay = {}, {}, nil, 0
   for position, quota in ipairs(quotas.all) do
-    if amounts[quota.unit] > 0 then
+    if amounts[quota.index] > 0 then
       if meters[quota.meter].blocked then return false end
       quota.position, wanted[#wanted + 1] = position - 1, quota
     end
@@ -399,7 +399,7 @@ local function decide(quotas, id, amounts, headroom, waited, claims, claim_for, 
   -- A client may send a step again after losing its reply.
   if wanted[1] and call("HEXISTS", meters[wanted[1].meter].hash, id) == 1 then return { true, 0 } end
   for _, quota in ipairs(wanted) do
-    local m, amount = meters[quota.meter], amounts[quota.unit]
+    local m, amount = meters[quota.meter], amounts[quota.index]
     local denial = check_take(m, quota, id, amount, headroom, waited, claims[quota.position + 1], claim_for, lead)
     local turn = check_turn(m, quota, amount, headroom)
     if turn and turn.wait > lead then denial = denial or turn elseif turn then delay = max(delay, turn.wait) end
@@ -417,7 +417,7 @@ local function decide(quotas, id, amounts, headroom, waited, claims, claim_for, 
       server.learned ~= nil and server.learned.lesson ~= "" }
   end
   for _, quota in ipairs(wanted) do
-    local m, amount = meters[quota.meter], amounts[quota.unit]
+    local m, amount = meters[quota.meter], amounts[quota.index]
     if quota.burst == 0 then add(m, id, { amount, quota.pinned, quota.open, "" }, quota.ttl + delay) end
     if m.claim and m.claim.id == id then m.claim = nil end
     if note_grant(m, quota, amount, headroom, now + delay) then granted[1] = true end
