@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, replace
 from math import inf, sqrt
 from typing import NamedTuple
 
-from .block import LEAST_BURST, Block
+from .spell import LEAST_BURST, Spell
 from .traffic import Fill
 
 UNDER = 0.97  # of a pace that was refused
@@ -84,11 +84,11 @@ class Lesson:
 # A first lesson.
 
 
-def in_flight_lesson(block: Block) -> Lesson:
+def in_flight_lesson(spell: Spell) -> Lesson:
     return Lesson(
-        in_flight=block.in_flight,
-        patience=block.in_flight,
-        depth=block.in_flight,
+        in_flight=spell.in_flight,
+        patience=spell.in_flight,
+        depth=spell.in_flight,
     )
 
 
@@ -98,10 +98,10 @@ def window_lesson(fill: Fill, window: float) -> Lesson:
     return Lesson(allowed, window, patience=max(LEAST_PATIENCE, fill.requests))
 
 
-def pace_lesson(block: Block, fill: Fill, recovered: float, most_at_once: float) -> Lesson:
+def pace_lesson(spell: Spell, fill: Fill, recovered: float, most_at_once: float) -> Lesson:
     """It aims high, as some servers count their refusals and too fast a pace is soon corrected."""
-    seconds = max(recovered - min(fill.began, block.began), 1e-3)
-    boost = 1 + block.refusals / (block.refusals + fill.requests)
+    seconds = max(recovered - min(fill.began, spell.began), 1e-3)
+    boost = 1 + spell.refusals / (spell.refusals + fill.requests)
     by_tokens = fill.tokens and fill.requests >= LEAST_BURST
     unit, amount = ("tokens", fill.tokens) if by_tokens else ("requests", fill.requests)
     depth = min(fill.requests, most_at_once)
@@ -122,7 +122,7 @@ def share_lesson(unit: str, window: float, level: float, allowed: float) -> Less
     return Lesson({unit: max(0.98 * level, STEEPEST * allowed)}, window, declared=True)
 
 
-# Revising one. Each refusal of a block starts again from the lesson before the block.
+# Revising one. Each refusal of a spell starts again from the lesson before the spell.
 
 
 def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -> Lesson | None:
@@ -142,7 +142,7 @@ def revised_window(
 ) -> Lesson | None:
     """None if the window was too empty to explain the refusal, or keeps having to be lowered.
 
-    A shorter window would refuse a new one's first test too, so that block is probed to its end.
+    A shorter window would refuse a new one's first test too, so that spell is probed to its end.
     """
     allowed = lesson.allowed
     if lesson.is_doubtful_window:
@@ -166,14 +166,14 @@ def confirmed_window(lesson: Lesson, fill: Fill | None, recovered: float) -> Les
 
 
 def revised_pace(
-    lesson: Lesson, now: Progress, recent: float, size: float, blocked: float
+    lesson: Lesson, now: Progress, recent: float, size: float, lasted: float
 ) -> Lesson:
     """The pace after a refusal.
 
     Args:
         recent: The calls a second just before it.
         size: Of a usual call, in the lesson's unit.
-        blocked: For how long the server has refused.
+        lasted: For how long the server has refused.
     """
     calls = max(1, now.requests - lesson.since.requests)
     early = calls < EARLY * lesson.patience
@@ -182,18 +182,18 @@ def revised_pace(
         average = now.rate(lesson.since, lesson.unit)
         refused = sqrt(refused * min(refused, max(average, lesson.pace)))
     last = max(1, lesson.depth / 2 ** (lesson.strikes if early else 0))  # calls that went too fast
-    pace = last * size / (last * size / refused + blocked)
+    pace = last * size / (last * size / refused + lasted)
     pace *= min(UNDER, 1 - 0.5 / (calls + last))
     if early and lesson.strikes >= 2:  # the server has been full all this time
         pace = min(pace, 1.5 * now.rate(lesson.struck, lesson.unit))
     pace = max(STEEPEST * refused, pace)
 
-    depth = max(lesson.depth, blocked * pace / size)
+    depth = max(lesson.depth, lasted * pace / size)
     revised = _tested(
         replace(lesson, pace=pace, depth=depth, since=now),
         expected=not early and calls <= LATE * lesson.patience,
         least=depth / 2,
-        most=max(3 * depth, max(10, 30 * blocked) * pace / size),
+        most=max(3 * depth, max(10, 30 * lasted) * pace / size),
     )
     if pace < NEAR * refused:  # so steep a cut may be far too steep
         revised = replace(revised, patience=min(revised.patience, max(1, SOON * pace / size)))

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from .._core.quota import Denied, MeterId, Quota
-from .spreading import Cell
+from .spreading import Slice
 
 FIRST_TAG = 16.0  # a tag counts whole limits, and refunds must leave it above 0
 NOMINAL_LIMIT = 1000.0  # stands for one that is unknown
@@ -23,7 +23,7 @@ LARGEST_COST = 1e6  # in limits, so that an absurd usage leaves a tag finite
 _LINE = MeterId("", "", None, (("line", None),) * 9)  # the narrowest scope, so a leaf of the queues
 
 
-class Line:
+class TenantLine:
     """One tenant's calls for the same quotas. Blocking its own `quota` holds back only these."""
 
     __slots__ = ("background", "capped", "count", "keys", "quota", "share", "tenant")
@@ -45,7 +45,9 @@ class Share:
     weight: float
     tag: float
     run: float = 0  # the part of the limit that it has been served since it began to wait
-    lines: OrderedDict[Line, None] = field(default_factory=OrderedDict)  # empty while it is idle
+    lines: OrderedDict[TenantLine, None] = field(
+        default_factory=OrderedDict
+    )  # empty while it is idle
 
     def charge(self, cost: float) -> None:
         self.tag += cost / self.weight
@@ -59,7 +61,7 @@ class Charge:
     amounts: Sequence[float]
     share: Share | None = None  # None if it did not wait
     start: float = 0  # the share's tag before it
-    cells: list[tuple[int, Sequence[Cell]]] = field(default_factory=list)  # that count each unit
+    cells: list[tuple[int, Sequence[Slice]]] = field(default_factory=list)  # that count each unit
 
 
 @dataclass(slots=True, eq=False)
@@ -74,7 +76,7 @@ class Contest:
     shares: dict[str | None, Share] = field(default_factory=dict)
     _kept: int = 0  # how many shares the last sweep left
 
-    def join(self, line: Line, weight: float) -> None:
+    def join(self, line: TenantLine, weight: float) -> None:
         if line.tenant not in self.shares:
             self._sweep()
             self.shares[line.tenant] = Share(self, weight, self.clock)
@@ -84,7 +86,7 @@ class Contest:
             self.weight += share.weight
         share.lines[line] = None
 
-    def leave(self, line: Line) -> None:
+    def leave(self, line: TenantLine) -> None:
         del line.share.lines[line]
         if not line.share.lines:
             self.weight -= line.share.weight
@@ -116,13 +118,13 @@ class Contests:
         self._latest = FIRST_TAG  # no clock has been later
         self._kept = 0  # how many contests the last sweep left
 
-    def of(self, line: Line, now: float) -> Contest:
+    def of(self, line: TenantLine, now: float) -> Contest:
         """The one that counts for this line."""
         if self._contests and (contests := self._open_to(line, now)):
             return min(contests, key=Contest.precedence)
         return self._uncontested
 
-    def renew(self, line: Line, denied: Denied, now: float) -> Contest:
+    def renew(self, line: TenantLine, denied: Denied, now: float) -> Contest:
         """The denial's quota is full."""
         quota, name = denied.quota, (denied.quota.key, line.background)
         contest = self._contests.get(name)
@@ -142,7 +144,7 @@ class Contests:
     def set_clock(self, contest: Contest, clock: float) -> None:
         contest.clock, self._latest = clock, max(self._latest, clock)
 
-    def _open_to(self, line: Line, now: float) -> list[Contest]:
+    def _open_to(self, line: TenantLine, now: float) -> list[Contest]:
         found = (self._contests.get((key, line.background)) for key in line.keys)
         return [contest for contest in found if contest and contest.expires >= now]
 

@@ -1,4 +1,4 @@
-"""Follows one scope's replies, and draws a lesson from each block of refusals."""
+"""Follows one scope's replies, and draws a lesson from each spell of refusals."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from dataclasses import replace
 from math import inf
 
 from .._core import lesson as rules
-from .._core.block import Block, Refusal
 from .._core.errors import StoreUnavailable
 from .._core.lesson import Lesson, Progress
 from .._core.runtime import clock, spawn
+from .._core.spell import Refusal, Spell
 from .._core.traffic import DENSE, RECENT, Sample, Traffic
 from .grant import Grant
 from .lessons import Meters
@@ -22,13 +22,13 @@ SHORTEST_WAIT = 0.02  # seconds, as are those below
 GROW_EVERY = 0.05
 OVERDUE = 1.0  # a task that is this late was on a loop that has ended
 BRIEF = 3.0  # 503s that last longer are an outage, unless the limit is known to be slow
-RELATED = 60.0  # a block this soon after another confirms it
-RECURS = 3600.0  # and a long block this soon after another long one
+RELATED = 60.0  # a spell this soon after another confirms it
+RECURS = 3600.0  # and a long spell this soon after another long one
 NOISY_FOR = 300.0  # refusals teach nothing for so long, once they have proved to come at any pace
 
 
-class _OpenBlock(Block):
-    """A block with what the store has told of it."""
+class _OpenSpell(Spell):
+    """A spell with what the store has told of it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,23 +39,26 @@ class _OpenBlock(Block):
         self.charged: dict[str, float] = defaultdict(float)  # for its refusals, by unit
         self.declared: Lesson | None = None  # the user's limit as an even pace, if it had room
         self.interval = 0.0  # between two calls at the lesson's pace or that one; 0 if neither
-        self.explained: bool | None = None  # by one of the lesson's counts, which was revised
+        # Whether one of the lesson's counts explains it, and was revised. None until that is tried.
+        self.explained: bool | None = None
 
 
 class Learner:
     """One for each scope that the server limits, shared by all sessions of this process.
 
+    For each refusal it gets `note_refusal`, then any `note_pause`, then `refused` or `forget`.
+    Times are on this process's clock, except those in a `Progress`, which are on the store's.
     With `trust_windows`, a refusal means that someone else spends a declared window.
     """
 
     def __init__(self, trust_windows: bool) -> None:
         self.traffic = Traffic()
         self._trust_windows = trust_windows
-        self._block: _OpenBlock | None = None
-        self._recovered = self._concluded = -inf  # the last block's end, and when we learned of it
-        self._blocked = 0.0  # for how long it lasted
+        self._spell: _OpenSpell | None = None
+        self._recovered = self._concluded = -inf  # the last spell's end, and when we learned of it
+        self._lasted = 0.0  # for how long it lasted
         self._first_wait = 0.0  # before a probe, at the known pace; 0 if there is none
-        self._long_block_ended = self._noisy_until = -inf
+        self._long_spell_ended = self._noisy_until = -inf
         self._grows_at = inf  # when a task is due to grow the lesson
 
     # What a call's attempts report.
@@ -63,15 +66,15 @@ class Learner:
     async def accepted(self, grant: Grant) -> None:
         """Call this before the grant hears of the reply, which lets more calls go."""
         now, sent, seen = clock(), grant.sent_at, grant.seen
-        block = self._block_at(sent)
+        spell = self._spell_at(sent)
         self.traffic.note_accepted(sent, seen.in_flight + 1, now)
-        if block and block.end_at(sent, _tokens_with(grant), in_order=block.lesson.pace < inf):
-            self._block, self._concluded = None, now
+        if spell and spell.end_at(sent, _tokens_with(grant), in_order=spell.lesson.pace < inf):
+            self._spell, self._concluded = None, now
             with suppress(StoreUnavailable):
-                self._conclude(block, await Meters.read(grant), grant)
-            self._recovered, self._blocked = sent, sent - block.began
+                self._conclude(spell, await Meters.read(grant), grant)
+            self._recovered, self._lasted = sent, sent - spell.began
             self.traffic.most_in_flight = 0
-        elif not block and seen.has_lesson:
+        elif not spell and seen.has_lesson:
             await self._grow_soon(grant, now)
         grant.sample = Sample(sent, now - grant.age(now), seen.requests)
         self.traffic.add(grant.sample)
@@ -79,35 +82,35 @@ class Learner:
     def note_refusal(self, grant: Grant, asked: float | None, overloaded: bool) -> None:
         """`refused` follows, once the pause is in force and the grant has been settled."""
         now, sent = clock(), grant.sent_at
-        block = self._block_at(sent)
+        spell = self._spell_at(sent)
         requests = grant.seen.requests - self.traffic.refused_since(sent)
         size, tokens = grant.reserved_of("tokens"), _tokens_with(grant)
         refusal = Refusal(sent, now, now, asked or 0, size, requests, tokens)
         self.traffic.note_refused(now)
         if self.traffic.recent_refusals == RECENT:
             self._noisy_until = -inf
-        if block is None and sent < self._concluded:  # it left under figures that have been revised
+        if spell is None and sent < self._concluded:  # it left under figures that have been revised
             return
-        if block is None or (block.lesson.pace < inf and block.had_ended_before(refusal)):
-            block = self._block = _OpenBlock()
-        block.add(refusal, overloaded)
+        if spell is None or (spell.lesson.pace < inf and spell.had_ended_before(refusal)):
+            spell = self._spell = _OpenSpell()
+        spell.add(refusal, overloaded)
 
     def note_pause(self, until: float) -> None:
-        if self._block:
-            self._block.pause(until)
+        if self._spell:
+            self._spell.pause(until)
 
     async def refused(self, grant: Grant) -> None:
         with suppress(StoreUnavailable):
             meters = await Meters.read(grant)
-            if block := self._block:
-                self._measure(block, meters, grant)
-                self._revise(block, meters, grant)
-            if _keeps_calls_back(meters.lesson, block):
+            if spell := self._spell:
+                self._measure(spell, meters, grant)
+                self._revise(spell, meters, grant)
+            if _keeps_calls_back(meters.lesson, spell):
                 meters.resume()
 
     async def forget(self, grant: Grant) -> None:
         """In place of `refused`, if the refusals have proved to be about one route alone."""
-        self._block, self._concluded = None, clock()
+        self._spell, self._concluded = None, clock()
         self.traffic.forget_refusals()
         with suppress(StoreUnavailable):
             meters = await Meters.read(grant)
@@ -117,148 +120,148 @@ class Learner:
     # What the retry decision asks.
 
     def is_flood(self) -> bool:
-        """Whether the last refusal was one of many in its block, and no lone call's retry."""
-        block = self._block
-        if block is None or block.refusals <= DENSE:
+        """Whether the last refusal was one of many in its spell, and no lone call's retry."""
+        spell = self._spell
+        if spell is None or spell.refusals <= DENSE:
             return False
-        return len(block.pauses) == 1 or self.traffic.latency > 0
+        return len(spell.pauses) == 1 or self.traffic.latency > 0
 
     def is_throttling(self, grant: Grant, accepted_at: float) -> bool:
         """Whether a 503 comes of our own pace. `accepted_at` is the server's last success."""
         if self._trust_windows or clock() < self._noisy_until:
             return False
         likely = grant.seen.has_lesson or self.traffic.recent_refusals >= DENSE
-        return likely and clock() - accepted_at < self._longest_throttle(self._block)
+        return likely and clock() - accepted_at < self._longest_throttle(self._spell)
 
     def next_probe(self) -> float:
-        block, now = self._block, clock()
-        if block is None:
+        spell, now = self._spell, clock()
+        if spell is None:
             return SHORTEST_WAIT
-        fill, first_wait = self.traffic.fill(block.began, now, block.total), self._first_wait
+        fill, first_wait = self.traffic.fill(spell.began, now, spell.total), self._first_wait
         if fill and not first_wait:  # a bucket makes up for a wait that is short beside its burst
             first_wait = min(fill.requests / 100, 0.3)
-        return block.next_probe(fill, max(first_wait, SHORTEST_WAIT), now)
+        return spell.next_probe(fill, max(first_wait, SHORTEST_WAIT), now)
 
-    def _longest_throttle(self, block: _OpenBlock | None) -> float:
-        """A block that returns as soon as calls resume may last as long as the last one did."""
-        if block is None:
+    def _longest_throttle(self, spell: _OpenSpell | None) -> float:
+        """A spell that returns as soon as calls resume may last as long as the last one did."""
+        if spell is None:
             return BRIEF
-        returned = block.began - self._recovered < 2 * self._blocked
-        return max(BRIEF, 3 * max(block.interval, self._first_wait, self._blocked * returned))
+        returned = spell.began - self._recovered < 2 * self._lasted
+        return max(BRIEF, 3 * max(spell.interval, self._first_wait, self._lasted * returned))
 
     # While the server refuses.
 
-    def _block_at(self, sent: float) -> _OpenBlock | None:
-        """The open block. One that nobody went on probing is dropped, as its end was not seen."""
-        if (block := self._block) and block.was_abandoned(sent, block.interval):
-            self._block = None
-        return self._block
+    def _spell_at(self, sent: float) -> _OpenSpell | None:
+        """The open spell. One that nobody went on probing is dropped, as its end was not seen."""
+        if (spell := self._spell) and spell.was_abandoned(sent, spell.interval):
+            self._spell = None
+        return self._spell
 
-    def _measure(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
-        if block.read_at == inf:
-            block.lesson, block.read_at = meters.lesson, meters.progress.at
-            block.progress = meters.progress_when_sent(block.pauses[0].requests)
-        block.total = meters.progress.requests
+    def _measure(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
+        if spell.read_at == inf:
+            spell.lesson, spell.read_at = meters.lesson, meters.progress.at
+            spell.progress = meters.progress_when_sent(spell.pauses[0].requests)
+        spell.total = meters.progress.requests
         for unit in {quota.id.unit for quota in grant.quotas.server_windows}:
-            block.charged[unit] += grant.charged_of(unit)
+            spell.charged[unit] += grant.charged_of(unit)
 
         # Calls in flight can be the cause only if they take much longer than a refusal does.
         traffic = self.traffic
-        slow = not traffic.latency or traffic.latency > 2 * (block.last.replied - block.last.sent)
+        slow = not traffic.latency or traffic.latency > 2 * (spell.last.replied - spell.last.sent)
         beside = meters.in_flight + traffic.accepted_since(grant.sent_at)
-        block.in_flight = min(block.in_flight, beside if slow else 0)
+        spell.in_flight = min(spell.in_flight, beside if slow else 0)
 
-        if block.lesson.pace == inf and not block.lesson.allowed:
-            block.declared = meters.declared_pace(block.charged)
-        paced = block.declared or block.lesson
-        block.interval = grant.reserved_of(paced.unit) / paced.pace
+        if spell.lesson.pace == inf and not spell.lesson.allowed:
+            spell.declared = meters.declared_pace(spell.charged)
+        paced = spell.declared or spell.lesson
+        spell.interval = grant.reserved_of(paced.unit) / paced.pace
         # A server that counts its refusals never recovers from one probe for each call it frees.
-        self._first_wait = block.interval * min(max(1, paced.depth / 25), 4)
+        self._first_wait = spell.interval * min(max(1, paced.depth / 25), 4)
 
-    def _revise(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
+    def _revise(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
         if self._trust_windows:
-            if not block.overloaded and (share := meters.share(block.charged)):
+            if not spell.overloaded and (share := meters.share(spell.charged)):
                 meters.teach(share, meters.progress)
-        elif block.lesson.pace < inf and block.in_flight < block.lesson.in_flight:
-            self._revise_pace(block, meters, grant)
-        elif block.explained is not False:  # the later refusals of a burst show a count more truly
-            self._revise_count(block, meters, grant)
+        elif spell.lesson.pace < inf and spell.in_flight < spell.lesson.in_flight:
+            self._revise_pace(spell, meters, grant)
+        elif spell.explained is not False:  # the later refusals of a burst show a count more truly
+            self._revise_count(spell, meters, grant)
 
-    def _revise_pace(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
-        lesson, progress = block.lesson, block.progress
-        if progress.at < lesson.since.at or meters.lesson.since.at > block.read_at:
+    def _revise_pace(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
+        lesson, progress = spell.lesson, spell.progress
+        if progress.at < lesson.since.at or meters.lesson.since.at > spell.read_at:
             return  # another process has slowed down since the call was sent
-        recent = self.traffic.pace(max(3, lesson.depth), block.began, progress.requests)
+        recent = self.traffic.pace(max(3, lesson.depth), spell.began, progress.requests)
         tokens = self.traffic.usual_tokens() or grant.reserved_of("tokens") or 1
-        blocked = max(block.seconds, block.last.asked / 3)
+        lasted = max(spell.seconds, spell.last.asked / 3)
         revised = rules.revised_pace(
-            lesson, progress, recent, tokens if lesson.unit == "tokens" else 1, blocked
+            lesson, progress, recent, tokens if lesson.unit == "tokens" else 1, lasted
         )
         if revised.is_noise:
             revised, self._noisy_until = Lesson(), clock() + NOISY_FOR
-        block.read_at = meters.progress.at
-        meters.teach(revised, progress._replace(at=block.read_at))
+        spell.read_at = meters.progress.at
+        meters.teach(revised, progress._replace(at=spell.read_at))
 
-    def _revise_count(self, block: _OpenBlock, meters: Meters, grant: Grant) -> None:
-        lesson = block.lesson
-        revised = rules.revised_in_flight(lesson, block.in_flight, self.traffic.most_in_flight)
+    def _revise_count(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
+        lesson = spell.lesson
+        revised = rules.revised_in_flight(lesson, spell.in_flight, self.traffic.most_in_flight)
         if not revised and lesson.allowed:
             refused = {unit: grant.reserved_of(unit) for unit in lesson.allowed}
             revised = rules.revised_window(lesson, meters.levels(lesson), refused)
-        if revised or block.explained:
-            block.read_at = meters.progress.at
+        if revised or spell.explained:
+            spell.read_at = meters.progress.at
             meters.teach(revised or lesson, meters.progress)
-        if block.explained and not revised:
+        if spell.explained and not revised:
             meters.double()
-        block.explained = revised is not None
+        spell.explained = revised is not None
 
     # When it accepts again.
 
-    def _conclude(self, block: _OpenBlock, meters: Meters, recovery: Grant) -> None:
-        if self._trust_windows or block.read_at == inf:
+    def _conclude(self, spell: _OpenSpell, meters: Meters, recovery: Grant) -> None:
+        if self._trust_windows or spell.read_at == inf:
             return
-        if not block.explained and meters.lesson.since.at <= block.read_at:
-            if self._was_outage(block, recovery.sent_at):
-                meters.teach(block.lesson, meters.progress)
-            elif self._shows_a_limit(block):
-                self._draw(block, meters, recovery)
+        if not spell.explained and meters.lesson.since.at <= spell.read_at:
+            if self._was_outage(spell, recovery.sent_at):
+                meters.teach(spell.lesson, meters.progress)
+            elif self._shows_a_limit(spell):
+                self._draw(spell, meters, recovery)
         if not meters.lesson.is_empty:
             meters.resume()
 
-    def _was_outage(self, block: _OpenBlock, ended: float) -> bool:
+    def _was_outage(self, spell: _OpenSpell, ended: float) -> bool:
         """Long 429s that a proven lesson cannot explain show another limit only if they recur."""
-        if ended - block.began <= self._longest_throttle(block):
+        if ended - spell.began <= self._longest_throttle(spell):
             return False
-        before, self._long_block_ended = self._long_block_ended, ended
-        return block.overloaded or (block.lesson.confirmed and block.began - before > RECURS)
+        before, self._long_spell_ended = self._long_spell_ended, ended
+        return spell.overloaded or (spell.lesson.confirmed and spell.began - before > RECURS)
 
-    def _shows_a_limit(self, block: _OpenBlock) -> bool:
+    def _shows_a_limit(self, spell: _OpenSpell) -> bool:
         """A stray refusal does not, unless the server has asked us to wait for an unknown limit."""
         if clock() < self._noisy_until:
             return False
-        if not block.lesson.is_empty or max(block.refusals, self.traffic.recent_refusals) >= DENSE:
+        if not spell.lesson.is_empty or max(spell.refusals, self.traffic.recent_refusals) >= DENSE:
             return True
-        repeated = block.began - self._recovered < RELATED
-        return not block.overloaded and (repeated or (block.last.asked > 0 and not block.declared))
+        repeated = spell.began - self._recovered < RELATED
+        return not spell.overloaded and (repeated or (spell.last.asked > 0 and not spell.declared))
 
-    def _draw(self, block: _OpenBlock, meters: Meters, recovery: Grant) -> None:
+    def _draw(self, spell: _OpenSpell, meters: Meters, recovery: Grant) -> None:
         old, now, recovered = meters.lesson, meters.progress_when_sent(), recovery.sent_at
-        fill = self.traffic.fill(block.began, recovered, now.requests)
-        window = fill and block.window(fill, recovered)
-        crowded = old.pace == old.in_flight == inf and self._was_crowded(block, recovery)
+        fill = self.traffic.fill(spell.began, recovered, now.requests)
+        window = fill and spell.window(fill, recovered)
+        crowded = old.pace == old.in_flight == inf and self._was_crowded(spell, recovery)
         if old.is_doubtful_window and (same := rules.confirmed_window(old, fill, recovered)):
             meters.teach(same, now)
             return
         if fill and window and not (crowded and window < 8 * self.traffic.latency):
             lesson = rules.window_lesson(fill, window)
         elif crowded:
-            lesson = rules.in_flight_lesson(block)
+            lesson = rules.in_flight_lesson(spell)
         elif old.pace < inf:  # it has been revised
             return
-        elif block.declared:
-            lesson = block.declared
+        elif spell.declared:
+            lesson = spell.declared
         elif fill:
-            lesson = rules.pace_lesson(block, fill, recovered, old.in_flight)
+            lesson = rules.pace_lesson(spell, fill, recovered, old.in_flight)
         else:
             return
         if old.in_flight < inf and (old.pace < inf or old.allowed or old.confirmed):
@@ -267,11 +270,11 @@ class Learner:
         if fill and lesson.allowed:
             meters.recount(fill)
 
-    def _was_crowded(self, block: Block, recovery: Grant) -> bool:
+    def _was_crowded(self, spell: Spell, recovery: Grant) -> bool:
         """It refused beside as many calls as it ever took, and had room once some had ended."""
-        full = block.in_flight >= rules.NEAR * self.traffic.most_in_flight
-        brief = block.seconds <= 3 * self.traffic.latency
-        return full and brief and recovery.seen.in_flight < block.in_flight < inf
+        full = spell.in_flight >= rules.NEAR * self.traffic.most_in_flight
+        brief = spell.seconds <= 3 * self.traffic.latency
+        return full and brief and recovery.seen.in_flight < spell.in_flight < inf
 
     # While it accepts.
 
@@ -292,15 +295,15 @@ class Learner:
         self._grows_at = inf
         with suppress(StoreUnavailable):
             meters = await Meters.read(grant)
-            if not (meters.lesson.is_empty or self._block):
+            if not (meters.lesson.is_empty or self._spell):
                 meters.grow(self.traffic.most_in_flight)
 
 
-def _keeps_calls_back(lesson: Lesson, block: _OpenBlock | None) -> bool:
+def _keeps_calls_back(lesson: Lesson, spell: _OpenSpell | None) -> bool:
     """Whether calls may resume at the lesson's figures. If not, they resume by doubling."""
     if lesson.is_empty or lesson.declared:
         return False
-    return block is None or bool(block.explained) or (lesson.pace < inf and len(block.pauses) <= 2)
+    return spell is None or bool(spell.explained) or (lesson.pace < inf and len(spell.pauses) <= 2)
 
 
 def _tokens_with(grant: Grant) -> float:

@@ -37,7 +37,7 @@ from .waiter import LONGEST_PAUSE, Admission, Block, Terms, TurnedAway, Waiter, 
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
 
 
-class Backlog(NamedTuple):
+class HeldBack(NamedTuple):
     """The calls that one meter holds back."""
 
     waiting: int
@@ -117,9 +117,9 @@ class Scheduler(ABC):
         """The server has failed for too long: turn away the calls that set no `max_wait`."""
         self._change(self._give_up, quota, wait)
 
-    def backlogs(self, budget: str) -> dict[MeterId, Backlog]:
+    def backlogs(self, budget: str) -> dict[MeterId, HeldBack]:
         """The waiting calls of one budget, by the meter that holds them back."""
-        found: dict[MeterId, Backlog] = {}
+        found: dict[MeterId, HeldBack] = {}
         with self._lock:
             for lane in self._queues.lanes():
                 block = self._queues.block_on(lane.last) or lane.block
@@ -127,7 +127,7 @@ class Scheduler(ABC):
                     waiting, wait, _ = found.get(block.denied.quota.id, (0, 0.0, None))
                     waiting += lane.joined - lane.left
                     wait = max(wait, block.wait_for(lane.last, clock())[1])
-                    found[block.denied.quota.id] = Backlog(waiting, wait, block.denied)
+                    found[block.denied.quota.id] = HeldBack(waiting, wait, block.denied)
         return found
 
     # What differs between a store in memory and a shared one.

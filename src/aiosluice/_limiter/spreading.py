@@ -30,21 +30,21 @@ LARGEST_HELD = 0.5  # a larger call might never go if it were held
 
 
 @dataclass(slots=True)
-class Cell:
+class Slice:
     expires: float
     amount: float = 0
 
 
-class Tally(list[Cell]):
+class Tally(list[Slice]):
     """Amounts by when they leave the window, the oldest first."""
 
     __slots__ = ()
 
-    def add(self, amount: float, expires: float, grain: float, now: float) -> Cell:
+    def add(self, amount: float, expires: float, grain: float, now: float) -> Slice:
         if not self or expires > self[-1].expires + grain:
             while self and self[0].expires <= now:
                 del self[0]
-            self.append(Cell(expires))
+            self.append(Slice(expires))
         self[-1].amount += amount
         return self[-1]
 
@@ -68,7 +68,7 @@ class WindowUse:
         self._tallies: dict[Tenant, Tally] = {}  # this and the next have the latest to call last
         self._light: dict[Tenant, tuple[float, float]] = {}  # the time and size of a last call
 
-    def add(self, tenant: Tenant, amount: float, now: float, is_light: bool) -> tuple[Cell, Cell]:
+    def add(self, tenant: Tenant, amount: float, now: float, is_light: bool) -> tuple[Slice, Slice]:
         """Gives the cells that count the amount, so that it can be corrected."""
         self._light.pop(tenant, None)
         if is_light:

@@ -19,7 +19,7 @@ from .._core.quota import MeterId
 from .._core.text import describe, escape, figure
 from ..stores import SharedStore, Store
 from .local import LocalLimit
-from .scheduler import Backlog
+from .scheduler import HeldBack
 from .schedulers import scheduler_of, schedulers_of
 
 SHOWN = 20  # limits printed; the record holds all
@@ -213,7 +213,7 @@ def _row(state: MeterState, limit: float) -> LimitStatus:
     )
 
 
-def _with_backlog(row: LimitStatus, backlog: Backlog) -> LimitStatus:
+def _with_backlog(row: LimitStatus, backlog: HeldBack) -> LimitStatus:
     return replace(
         row,
         waiting=row.waiting + backlog.waiting,  # on a shared store, each loop has a backlog

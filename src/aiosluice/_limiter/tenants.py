@@ -17,7 +17,7 @@ from math import inf
 
 from .._core.quota import Denied, Quota, Quotas, Reservation
 from .._core.recent import Recent
-from .contests import Charge, Contests, Line, Share
+from .contests import Charge, Contests, Share, TenantLine
 from .queues import LAST, STEP, Queues
 from .spreading import Tenant, WindowUse
 from .waiter import FRONT, Waiter
@@ -42,8 +42,8 @@ class Tenants:
         self._begin_afresh()
 
     def _begin_afresh(self) -> None:
-        self._lines: dict[Hashable, Line] = {}
-        self._firsts: dict[Line, Waiter] = {}
+        self._lines: dict[Hashable, TenantLine] = {}
+        self._firsts: dict[TenantLine, Waiter] = {}
         self._contests = Contests()
 
     # Waiting.
@@ -52,7 +52,7 @@ class Tenants:
         name = waiter.tenant, waiter.keys(), waiter.reservation.headroom is not None
         line = self._lines.get(name)
         if line is None:
-            line = self._lines[name] = Line(*name)
+            line = self._lines[name] = TenantLine(*name)
             self._contests.of(line, now).join(line, _tenant(waiter.reservation.quotas).weight)
         waiter.line = line
         line.count += 1
@@ -91,7 +91,7 @@ class Tenants:
             self._send_back(line)
             self._queue_at_tag(line.share)
 
-    def _send_back(self, line: Line) -> None:
+    def _send_back(self, line: TenantLine) -> None:
         if first := self._firsts.pop(line, None):
             self._move(first, LAST)
 
@@ -117,7 +117,7 @@ class Tenants:
         scarce = line.share.contest.quota
         line.capped |= not (scarce and set(quota.id.scope) <= set(scarce.id.scope))
 
-    def _follow_contest(self, line: Line, now: float) -> bool:
+    def _follow_contest(self, line: TenantLine, now: float) -> bool:
         """Move a line to the contest that now counts for it. True if that is another."""
         before, contest = line.share, self._contests.of(line, now)
         if contest is before.contest:
@@ -218,7 +218,7 @@ class Tenants:
         ]
 
 
-def _line(waiter: Waiter) -> Line:
+def _line(waiter: Waiter) -> TenantLine:
     assert waiter.line
     return waiter.line
 

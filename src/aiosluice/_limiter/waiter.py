@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from .._core.limits import Scope
 from .._core.quota import Denied, Quota, Quotas, Reservation
 from .._core.runtime import running_loop
-from .contests import Charge, Line
+from .contests import Charge, TenantLine
 from .local import LocalLimit
 from .starvation import Claim, Starvation
 
@@ -110,7 +110,7 @@ class Waiter:
         self.deadline = inf if max_wait is None else now + max_wait
         self.price: Price | None = None  # gives its amounts anew just before each offer
         self.candidates: list[Waiter] | None = None  # itself included; None if it is alone
-        self.line: Line | None = None  # set while it is ordered among tenants
+        self.line: TenantLine | None = None  # set while it is ordered among tenants
         self.charge: Charge | None = None
         self.allowed_to_wait = False  # it has been found unable to go at once, and not shed
         self.granted = False

@@ -15,7 +15,7 @@ from .._core.limits import check_number
 from .._http import CallOptions, Origin
 from .cache import Cache, entries_of
 from .gateway import Gateway, Whole
-from .lane import Lane
+from .grouper import Grouper
 from .replies import ReplyCache
 from .vectors import Vector
 
@@ -24,7 +24,7 @@ class Reuse:
     def __init__(self, origin: Origin, gateway: Gateway, cache: Cache | None) -> None:
         self._origin, self._gateway = origin, gateway
         self._entries, self._replies = entries_of(cache), ReplyCache.of(cache)
-        self._lanes: dict[tuple[Hashable, ...], Lane] = {}  # those with work, by loop first
+        self._groupers: dict[tuple[Hashable, ...], Grouper] = {}  # those with work, by loop first
 
     async def fetch(
         self,
@@ -59,18 +59,18 @@ class Reuse:
         self._gateway.check_open()
         if not listed:
             return []
-        lane = self._lane(path, model, fields, options, keywords, cache)
-        order = await lane.embed(listed, options.tokens)
+        grouper = self._grouper(path, model, fields, options, keywords, cache)
+        order = await grouper.embed(listed, options.tokens)
         return order.vector(texts) if isinstance(texts, str) else order.vectors(listed)
 
     async def close(self) -> None:
         """Fail the `embed` calls that are under way on the running loop."""
         loop = asyncio.get_running_loop()
-        lanes = [lane for name, lane in self._lanes.copy().items() if name[0] is loop]
-        if tasks := [task for lane in lanes for task in lane.close()]:
+        groupers = [grouper for name, grouper in self._groupers.copy().items() if name[0] is loop]
+        if tasks := [task for grouper in groupers for task in grouper.close()]:
             await asyncio.wait(tasks)
 
-    def _lane(
+    def _grouper(
         self,
         path: str,
         model: str,
@@ -78,15 +78,15 @@ class Reuse:
         options: CallOptions,
         keywords: dict[str, Any],
         cache: bool,
-    ) -> Lane:
+    ) -> Grouper:
         gateway = self._gateway
         whose = options.api_key, options.account, options.tenant
         how = options.background, options.max_wait, options.in_flight, cache
         price = options.tokens is None, repr(options.cost)
         what = path, model, fields, gateway.signature(keywords)
         name = asyncio.get_running_loop(), whose, how, price, what
-        if lane := self._lanes.get(name):
-            return lane
+        if grouper := self._groupers.get(name):
+            return grouper
         document = {"model": model, **json.loads(fields)}
         identity, _, keywords, _ = gateway.address(path, options, keywords)
         cached = None
@@ -98,9 +98,11 @@ class Reuse:
         async def send(options: CallOptions, body: dict[str, Any]) -> Whole:
             return await gateway.send("POST", path, options, {**keywords, "json": body})
 
-        on_idle = partial(self._lanes.pop, name, None)
-        lane = self._lanes[name] = Lane(self._origin, send, document, options, cached, on_idle)
-        return lane
+        on_idle = partial(self._groupers.pop, name, None)
+        grouper = self._groupers[name] = Grouper(
+            self._origin, send, document, options, cached, on_idle
+        )
+        return grouper
 
 
 def fetch_method(method: str | None, keywords: Mapping[str, Any], cache: bool) -> str:

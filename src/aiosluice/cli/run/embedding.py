@@ -14,7 +14,7 @@ from ...errors import RequestFailed
 from ...providers import Provider
 from .bodies import Body
 from .recipe import compact
-from .replies import Reply
+from .replies import RawReply
 
 
 def is_for_embeddings(url: str) -> bool:
@@ -32,7 +32,7 @@ class Embedding:
     def join(self, url: str, bodies: Sequence[Body]) -> Body:
         return bodies[0] | {"input": [body["input"] for body in bodies]}
 
-    def split(self, reply: Reply, rows: int) -> list[Any]:
+    def split(self, reply: RawReply, rows: int) -> list[Any]:
         try:
             read_vectors(_whole(reply), rows, self._name)
         except RequestFailed:
@@ -44,11 +44,11 @@ class Embedding:
     def dump(self, part: Any) -> str:
         return msgspec.json.encode(part).decode()  # many times faster than json on floats
 
-    def may_pass_if_smaller(self, refusal: Reply) -> bool:
+    def may_pass_if_smaller(self, refusal: RawReply) -> bool:
         return fault_of(_whole(refusal).failure(self._name)) == "texts"
 
 
-def _whole(reply: Reply) -> Whole:
+def _whole(reply: RawReply) -> Whole:
     return Whole(reply.status, {}, reply.text.encode(errors="replace"))
 
 

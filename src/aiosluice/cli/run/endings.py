@@ -7,15 +7,15 @@ import aiohttp
 from ...errors import NeverFits, QuotaExhausted, RetriesExhausted, SluiceError
 from .flights import Flight, failed_after_work
 from .lines import REFUSED, SAVED, UNKNOWN
-from .recipe import Call
-from .replies import Reply
+from .recipe import RowCall
+from .replies import RawReply
 from .results import Result
 
 UNSENT = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
 FAILURES = SluiceError, aiohttp.ClientError, TimeoutError
 
 
-def answered(flight: Flight, reply: Reply, state: int, why: str) -> Sequence[Call]:
+def answered(flight: Flight, reply: RawReply, state: int, why: str) -> Sequence[RowCall]:
     """Give the rows to ask again."""
     status, calls, grouping = reply.status, flight.group.calls, flight.group.grouping
     if state == SAVED and grouping:
@@ -42,7 +42,7 @@ def failed(flight: Flight, error: Exception) -> None:
     """The call raised one of `FAILURES`."""
     unknown, reply = flight.may_have_run, None
     if isinstance(error, RetriesExhausted | QuotaExhausted) and error.status:
-        reply = Reply(error.status, error.request_id, error.body.encode(), error.body)
+        reply = RawReply(error.status, error.request_id, error.body.encode(), error.body)
     match error:
         case NeverFits():
             pass
@@ -64,7 +64,7 @@ def abandoned(flight: Flight) -> None:
         save(flight, UNKNOWN, None, "stopped after an attempt that may have run")
 
 
-def save(flight: Flight, state: int, reply: Reply | None, reason: str = "") -> None:
+def save(flight: Flight, state: int, reply: RawReply | None, reason: str = "") -> None:
     """Give all the rows of a call the same outcome. Only the first keeps the reply."""
     first, *others = flight.group.calls
     flight.all.save(

@@ -20,7 +20,7 @@ from .answers import as_text, flaw_of, for_table
 from .files import created, size_of
 from .inputs import Calls
 from .lines import TODO
-from .messages import Refusal, require, say
+from .messages import CannotStart, require, say
 from .results import NO_LINE, Results
 from .table import Cells, fold
 from .writers import LONGEST_CELL, MOST_COLUMNS, MOST_ROWS, is_exact, write_csv, write_xlsx
@@ -46,7 +46,7 @@ def check_fits(table: Path, calls: Calls) -> None:
         return
     require("xlsxwriter")
     if calls.height >= MOST_ROWS or calls.width + 2 + MOST_FIELDS > MOST_COLUMNS:
-        raise Refusal(
+        raise CannotStart(
             f"The input has {calls.height:,} rows and {calls.width:,} columns, and a sheet holds "
             f"{MOST_ROWS - 1:,} and {MOST_COLUMNS - 2 - MOST_FIELDS:,}. Give an --output in .csv."
         )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from .messages import Refusal
+from .messages import CannotStart
 
 TABLES = (".csv", ".tsv", ".xlsx")
 WORKBOOKS = (".xlsx", ".xlsm")
@@ -33,14 +33,16 @@ class Files:
     def check(self, source: Path) -> None:
         suffix = self.output.suffix.lower()
         if suffix in WORKBOOKS + OTHER_WORKBOOKS and not (self.table or self.journal.exists()):
-            raise Refusal(f"{suffix} files cannot be written. Give an --output in .xlsx or .csv.")
+            raise CannotStart(
+                f"{suffix} files cannot be written. Give an --output in .xlsx or .csv."
+            )
         for path in filter(None, vars(self).values()):
             if path.exists() and source.exists() and path.samefile(source):
-                raise Refusal(f"{path} is the input, which is never overwritten.", ELSEWHERE)
+                raise CannotStart(f"{path} is the input, which is never overwritten.", ELSEWHERE)
             if path.exists() and not path.is_file():
-                raise Refusal(f"{path} is not a plain file.", ELSEWHERE)
+                raise CannotStart(f"{path} is not a plain file.", ELSEWHERE)
         if not os.access(self.output.parent, os.W_OK):
-            raise Refusal(f"The folder {self.output.parent} is missing or read-only.")
+            raise CannotStart(f"The folder {self.output.parent} is missing or read-only.")
 
 
 def size_of(path: Path) -> int:

@@ -14,7 +14,7 @@ import anyio
 
 from ..._core.events import Event
 from ...providers._base import may_have_run
-from .groups import Group
+from .groups import RowGroup
 from .lines import UNKNOWN
 from .messages import say
 from .results import Result, Results
@@ -34,7 +34,7 @@ class Flight:
 
     __slots__ = ("_scope", "all", "failed", "group", "redirected")
 
-    def __init__(self, flights: "Flights", group: Group, scope: anyio.CancelScope) -> None:
+    def __init__(self, flights: "Flights", group: RowGroup, scope: anyio.CancelScope) -> None:
         self.all, self.group, self._scope = flights, group, scope
         # What its earlier requests may have done, which its last does not show.
         self.failed = False  # One drew a 5xx that may have come after the work.

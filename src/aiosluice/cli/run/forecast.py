@@ -10,7 +10,7 @@ import click
 from ... import Provider, Session
 from ..._core.limits import Limit
 from ..._http import Quote
-from .groups import Group
+from .groups import RowGroup
 from .jobs import job_slots
 from .messages import duration, printable
 
@@ -56,7 +56,7 @@ class _Load:
         return wait + self._seconds, name if wait else "none"
 
 
-def forecast(api: Session, groups: Iterable[Group], concurrency: int, are_jobs: bool) -> None:
+def forecast(api: Session, groups: Iterable[RowGroup], concurrency: int, are_jobs: bool) -> None:
     provider, first = api.provider, ""
     plain, capped, totals = _Load(provider, are_jobs), _Load(provider, are_jobs), Counter[str]()
     for group in groups:

@@ -12,14 +12,14 @@ from ...errors import NeverFits
 from .csv_input import read_csv
 from .files import OTHER_WORKBOOKS, WORKBOOKS
 from .json_input import read_values
-from .messages import Refusal, require, say
-from .recipe import Call, Draft, Recipe, Template
+from .messages import CannotStart, require, say
+from .recipe import Draft, Recipe, RowCall, Template
 from .table import Cells, Header, Table
 from .text import read_pieces, whole_lines
 
 MOST_FAULTS = 20
 SMALL_BODY = 2000  # bytes
-SELECT = f"SELECT {', '.join(Call._fields)} FROM calls"
+SELECT = f"SELECT {', '.join(RowCall._fields)} FROM calls"
 
 
 class Calls:
@@ -55,24 +55,26 @@ class Calls:
     def read(self, source: Path, encoding: str) -> None:
         table, suffix = self._recipe.table, source.suffix.lower()
         if suffix in OTHER_WORKBOOKS:
-            raise Refusal(f"{suffix} files cannot be read. Save {source} as .xlsx or CSV.")
+            raise CannotStart(f"{suffix} files cannot be read. Save {source} as .xlsx or CSV.")
         if suffix in WORKBOOKS and not table:
-            raise Refusal("A workbook needs --prompt, as in --prompt 'Classify: {text}'.")
+            raise CannotStart("A workbook needs --prompt, as in --prompt 'Classify: {text}'.")
         if table and table.sheet is not None and suffix not in WORKBOOKS:
-            raise Refusal(f"--sheet applies to .xlsx files, and {source} is not one.")
+            raise CannotStart(f"--sheet applies to .xlsx files, and {source} is not one.")
         if table:
             self._read_table(source, encoding, table)
         else:
             self._read_json(source, encoding)
         if self._faults or not self.count:
-            raise Refusal(f"{source} has {'bad' if self._faults else 'no'} rows.", *self._faults)
+            raise CannotStart(
+                f"{source} has {'bad' if self._faults else 'no'} rows.", *self._faults
+            )
         self.width = max(self.width, len(self.header.names))
 
-    def __iter__(self) -> Iterator[Call]:
-        return map(Call._make, self.db.execute(f"{SELECT} ORDER BY row"))
+    def __iter__(self) -> Iterator[RowCall]:
+        return map(RowCall._make, self.db.execute(f"{SELECT} ORDER BY row"))
 
-    def __getitem__(self, row: int) -> Call:
-        return Call._make(self.db.execute(f"{SELECT} WHERE row = ?", (row,)).fetchone())
+    def __getitem__(self, row: int) -> RowCall:
+        return RowCall._make(self.db.execute(f"{SELECT} WHERE row = ?", (row,)).fetchone())
 
     def urls(self) -> Iterator[str]:
         return (url for (url,) in self.db.execute("SELECT DISTINCT url FROM calls"))
@@ -135,7 +137,7 @@ class Calls:
                     self.db.execute("INSERT INTO cells VALUES (?, ?)", kept)
                     self.height, self.width = self.height + 1, max(self.width, len(cells.texts))
 
-    def _add(self, line: int, make: Callable[..., Call], *parts: Any) -> bool:
+    def _add(self, line: int, make: Callable[..., RowCall], *parts: Any) -> bool:
         """True if the row is good."""
         try:
             call = make(self.count + 1, *parts)
@@ -158,4 +160,4 @@ class Calls:
     def _fault(self, line: int, text: str) -> None:
         self._faults.append(f"line {line}: {text}")
         if len(self._faults) == MOST_FAULTS:
-            raise Refusal(f"The input has bad rows. The first {MOST_FAULTS}:", *self._faults)
+            raise CannotStart(f"The input has bad rows. The first {MOST_FAULTS}:", *self._faults)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..._jobs.job import field
 from ...providers import Jobs, Provider
-from .replies import Reply
+from .replies import RawReply
 
 # Any other status ends a job, and a file of unfinished documents is of no use. So `run` adds the
 # usual words for an active job to the preset's. An order or a payment may have the second kind too.
@@ -27,7 +27,7 @@ def active_job(document: Any, rules: Jobs) -> str | None:
     return field(document, rules.id_field) if is_active else None
 
 
-def plain_job(reply: Reply, provider: Provider) -> str | None:
+def plain_job(reply: RawReply, provider: Provider) -> str | None:
     """The id of the job that a reply to a POST has plainly only begun."""
     rules = provider.jobs
     if job_id := active_job(reply.document, rules):

@@ -12,8 +12,8 @@ from typing import Self
 
 from .files import ELSEWHERE, Files, size_of
 from .lines import START, VERSION, check_version, line_id
-from .messages import Refusal
-from .recipe import Call
+from .messages import CannotStart
+from .recipe import RowCall
 
 APPLICATION = int.from_bytes(b"slce")
 TABLES = {
@@ -52,11 +52,11 @@ class Journal:
             db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; ROLLBACK")
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-                raise Refusal(f"Another run is writing {files.output}.") from error
-            raise Refusal(f"Cannot use {files.journal}: {error}.") from error
+                raise CannotStart(f"Another run is writing {files.output}.") from error
+            raise CannotStart(f"Cannot use {files.journal}: {error}.") from error
         if db.execute("SELECT 1 FROM sqlite_master").fetchone():
             if db.execute("PRAGMA application_id").fetchone() != (APPLICATION,):
-                raise Refusal(f"{files.journal} is not a journal of ours.", ELSEWHERE)
+                raise CannotStart(f"{files.journal} is not a journal of ours.", ELSEWHERE)
             (self.version,) = db.execute("PRAGMA user_version").fetchone()
             check_version(files.journal, self.version)
         else:
@@ -105,12 +105,12 @@ class Journal:
     def sent(self) -> Iterable[tuple[int, str, str, bytes | None]]:
         return self.db.execute("SELECT row, id, custom_id, line FROM sent")
 
-    def note_sent(self, calls: Sequence[Call], line: bytes | None = None) -> None:
+    def note_sent(self, calls: Sequence[RowCall], line: bytes | None = None) -> None:
         """An attempt is about to leave, or has started the job that `line` describes."""
         rows = [(call.row, line_id(call, self.run), call.custom_id, line) for call in calls]
         self._change("REPLACE INTO sent VALUES (?, ?, ?, ?)", rows)
 
-    def note_unsent(self, calls: Sequence[Call]) -> None:
+    def note_unsent(self, calls: Sequence[RowCall]) -> None:
         """The attempt came to nothing, so a kill leaves these rows free to be sent."""
         self._change("DELETE FROM sent WHERE row = ?", [(call.row,) for call in calls])
 
@@ -140,6 +140,6 @@ def _check_unused(files: Files) -> None:
             with path.open("rb") as file:
                 if path == files.earlier and file.read(len(START)) == START:
                     continue
-            raise Refusal(
+            raise CannotStart(
                 f"{path} exists, and {files.journal.name} does not show it to be ours.", ELSEWHERE
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from .messages import Fault, Refusal
+from .messages import CannotStart, Fault
 from .text import LONGEST_LINE, PIECE, whole_lines
 
 _SPACE = re.compile(r"\s*")
@@ -82,7 +82,7 @@ class _Window:
                     self._advance(error.pos)
                     raise
                 if len(self._text) - self._at > LONGEST_LINE:
-                    raise Refusal(
+                    raise CannotStart(
                         f"line {self.line}: a row is not JSON ({error.msg}), "
                         f"or is longer than {LONGEST_LINE:,} characters."
                     ) from error

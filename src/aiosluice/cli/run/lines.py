@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._core import jsontext
-from .messages import Refusal
-from .recipe import Call
+from .messages import CannotStart
+from .recipe import RowCall
 
 VERSION = 2  # of the lines and of the journal
 START = b'{"id": "aiosluice-v'
@@ -29,7 +29,7 @@ _ID = re.compile(r"aiosluice-v(?:1|2-([0-9a-f]{32})-(\d{1,15}))-(\w+)-(\d{1,9})"
 _RESPONSE = b', "response": '  # Metadata is written without spaces, so it cannot hold this.
 
 
-class Line(NamedTuple):
+class RecordLine(NamedTuple):
     id: str
     digest: str | None  # None in version 1
     max_tokens: int
@@ -42,7 +42,7 @@ class Line(NamedTuple):
     error: dict[str, Any]
 
 
-def line_id(call: Call, run: str) -> str:
+def line_id(call: RowCall, run: str) -> str:
     return f"aiosluice-v{VERSION}-{call.digest}-{call.max_tokens}-{run}-{call.row}"
 
 
@@ -76,7 +76,7 @@ def _head(id: str, custom_id: str, metadata: str | None) -> bytes:
     return f'{{"id": "{id}", "custom_id": {json.dumps(custom_id)}{tag}'.encode()
 
 
-def parse(data: bytes, path: Path) -> Line | None:
+def parse(data: bytes, path: Path) -> RecordLine | None:
     """None if this is not a whole line of ours."""
     try:
         record = jsontext.load(data.decode())
@@ -85,7 +85,7 @@ def parse(data: bytes, path: Path) -> Line | None:
             return None
         digest, max_tokens, run, row = parts.groups()
         error, response = record["error"] or {}, record["response"]
-        return Line(
+        return RecordLine(
             id=record["id"],
             digest=digest,
             max_tokens=int(max_tokens or 0),
@@ -103,4 +103,6 @@ def parse(data: bytes, path: Path) -> Line | None:
 
 def check_version(path: Path, version: int) -> None:
     if not 1 <= version <= VERSION:
-        raise Refusal(f"{path} is in format version {version}; this release reads up to {VERSION}.")
+        raise CannotStart(
+            f"{path} is in format version {version}; this release reads up to {VERSION}."
+        )

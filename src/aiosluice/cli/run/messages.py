@@ -12,7 +12,7 @@ from ..._core.text import escape
 Fault = Callable[[int, str], None]  # reports a bad row by its line
 
 
-class Refusal(click.ClickException):
+class CannotStart(click.ClickException):
     """The run cannot start. Nothing was sent."""
 
     exit_code = 2
@@ -24,7 +24,7 @@ class Refusal(click.ClickException):
 
 def require(module: str) -> None:
     if not find_spec(module):
-        raise Refusal(f"Workbooks need {module}. Install the cli extra of aiosluice again.")
+        raise CannotStart(f"Workbooks need {module}. Install the cli extra of aiosluice again.")
 
 
 def printable(text: str, width: int = 500) -> str:

@@ -7,7 +7,7 @@ from aiohttp import ClientResponse
 
 from ...providers._base import may_have_run
 from .lines import REFUSED, SAVED, UNKNOWN
-from .replies import NOT_JSON, Reply
+from .replies import NOT_JSON, RawReply
 
 _PAGE = re.compile(
     r"(?:\s|<\?xml[^>]*>|<!--.*?-->)*+<(?:!doctype\s+html|html|head|body|meta|script|form)[\s>]",
@@ -27,7 +27,7 @@ _REFUSAL = re.compile(
 )
 
 
-def judge_reply(method: str, response: ClientResponse, reply: Reply) -> tuple[int, str]:
+def judge_reply(method: str, response: ClientResponse, reply: RawReply) -> tuple[int, str]:
     """Give a row's state and, where the status does not tell, why the reply is not an answer."""
     status, document = reply.status, reply.document
     is_json = document is not NOT_JSON

@@ -11,7 +11,7 @@ from ...providers._endpoints import field_at, whole_number, with_field
 from .answers import as_text, text_of, with_text
 from .bodies import Body, shape_of
 from .recipe import CEILING_FIELDS, compact
-from .replies import Reply
+from .replies import RawReply
 
 INSTRUCTIONS = (
     "The last user message is a JSON object from ids to separate requests. Answer each as if it "
@@ -69,7 +69,7 @@ class Packing:
                 body = with_field(body, field, (ceiling + TOKENS_AROUND_AN_ANSWER) * len(bodies))
         return shape.instructed(body, self._instructions)
 
-    def split(self, reply: Reply, rows: int) -> list[Any]:
+    def split(self, reply: RawReply, rows: int) -> list[Any]:
         pairs = _pairs(text_of(reply.document) or "")
         times = Counter(name for name, _ in pairs)  # An id that comes twice has no clear answer.
         answers = {name: value for name, value in pairs if times[name] == 1 and value is not None}
@@ -81,7 +81,7 @@ class Packing:
     def dump(self, part: Any) -> str:
         return json.dumps(part)
 
-    def may_pass_if_smaller(self, refusal: Reply) -> bool:
+    def may_pass_if_smaller(self, refusal: RawReply) -> bool:
         return refusal.status in (400, 413, 422, 451)
 
 

@@ -10,7 +10,7 @@ from . import endings
 from .flights import Flight
 from .jobs import active_job
 from .lines import REFUSED, SAVED, UNKNOWN
-from .replies import Reply
+from .replies import RawReply
 from .results import Result
 
 
@@ -27,7 +27,7 @@ class JobRunner:
             return
         flight.wait_again()
         try:
-            endings.save(flight, SAVED, Reply.of(await job.result()))
+            endings.save(flight, SAVED, RawReply.of(await job.result()))
         except JobFailed as error:
             # Unless the server said that it failed, it may yet be found, which costs nothing.
             rules = self._api.provider.jobs
@@ -37,7 +37,7 @@ class JobRunner:
             if not (has_ended or known or self._a_job_ended):
                 flight.all.stop(f"{reason} Check --poll and --status-field.")
             job_id = None if has_ended else job.id
-            flight.all.save([Result(call, UNKNOWN, Reply.of(error.document), reason, job_id)])
+            flight.all.save([Result(call, UNKNOWN, RawReply.of(error.document), reason, job_id)])
             self._a_job_ended |= has_ended
         else:
             self._a_job_ended = True
@@ -58,13 +58,13 @@ class JobRunner:
                 id_field = self._api.provider.jobs.id_field
                 flight.all.stop(f"a reply has no {id_field!r}. Check --path and --id-field.")
             state = UNKNOWN if status < 300 or may_have_run(status) else REFUSED
-            endings.answered(flight, Reply.of(error.document, status), state, "")
+            endings.answered(flight, RawReply.of(error.document, status), state, "")
         except endings.FAILURES as error:
             endings.failed(flight, error)
         except BaseException:
             endings.abandoned(flight)
             raise
         else:
-            flight.all.results.note_job(call, job.id, Reply.of(job.document))
+            flight.all.results.note_job(call, job.id, RawReply.of(job.document))
             return job
         return None

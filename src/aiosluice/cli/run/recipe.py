@@ -13,7 +13,7 @@ from yarl import URL
 from ...providers import Tokens
 from ...providers._endpoints import CEILINGS, ceiling_of, field_at, with_field
 from .bodies import Body, chat_path, shape_of
-from .messages import Refusal
+from .messages import CannotStart
 from .table import Table
 
 METHODS = ("POST", "GET", "PUT", "PATCH", "DELETE")
@@ -27,7 +27,7 @@ compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _sorted = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
 
-class Call(NamedTuple):
+class RowCall(NamedTuple):
     row: int  # its place among the calls, from 1
     custom_id: str
     method: str
@@ -78,7 +78,7 @@ class Recipe:
     def sends_metadata(self, draft: Draft) -> bool:
         return draft.is_bare and shape_of(draft.url).takes_metadata(draft.metadata, self.preset)
 
-    def call(self, row: int, draft: Draft) -> Call:
+    def call(self, row: int, draft: Draft) -> RowCall:
         """Give the call, or raise `ValueError` with what is wrong."""
         custom_id, method, url, body, tag, _ = draft
         custom_id = f"row-{row}" if custom_id is None else custom_id
@@ -86,7 +86,7 @@ class Recipe:
         metadata = None if tag is None else compact(tag)
         if body is None:
             digest = _digest(method, url, "")
-            return Call(row, str(custom_id), method, url, None, digest, 0, metadata)
+            return RowCall(row, str(custom_id), method, url, None, digest, 0, metadata)
         body = self._shaped(body, method, url)
         if body.get("stream"):
             raise ValueError('answers are saved whole: remove "stream"')
@@ -95,7 +95,7 @@ class Recipe:
             body = {"metadata": tag} | body
         ceiling = ceiling_of(body, CEILING_FIELDS) or 0
         data = compact(body).encode()
-        return Call(row, str(custom_id), method, url, data, digest, ceiling, metadata)
+        return RowCall(row, str(custom_id), method, url, data, digest, ceiling, metadata)
 
     def _shaped(self, body: Body, method: str, url: str) -> Body:
         """Add what the options give. The model and the ceiling are for rows that set none."""
@@ -140,15 +140,15 @@ class Template:
         self._path = path = recipe.path or chat_path(recipe.preset, recipe.model)
         has_model = recipe.model or "model" in dict(recipe.settings)
         if not (has_model or recipe.rules.endpoint("POST", URL(path).path).model):
-            raise Refusal("A table needs --model.")
+            raise CannotStart("A table needs --model.")
         mark = secrets.token_hex(16)  # stands for the prompt
         try:
             model = recipe.call(1, self.draft(None, mark))
         except ValueError as error:
-            raise Refusal(str(error)) from error
+            raise CannotStart(str(error)) from error
         body = (model.body or b"").decode()
         if mark not in body:
-            raise Refusal("--set replaces the field that holds the prompt.")
+            raise CannotStart("--set replaces the field that holds the prompt.")
         self._body = body.split(compact(mark))
         self._question = _question(json.loads(body)).split(compact(mark))
         self._max_tokens = model.max_tokens
@@ -156,14 +156,14 @@ class Template:
     def draft(self, custom_id: str | None, prompt: str) -> Draft:
         return Draft(custom_id, "POST", self._path, shape_of(self._path).asking(prompt))
 
-    def call(self, row: int, custom_id: str | None, prompt: str) -> Call:
+    def call(self, row: int, custom_id: str | None, prompt: str) -> RowCall:
         if custom_id == "":
             raise ValueError("the id is missing")
         text = compact(prompt)
         body = text.join(self._body).encode()
         digest = _digest("POST", self._path, text.join(self._question))
         name = custom_id or f"row-{row}"
-        return Call(row, name, "POST", self._path, body, digest, self._max_tokens, None)
+        return RowCall(row, name, "POST", self._path, body, digest, self._max_tokens, None)
 
 
 def is_openai_row(row: dict[str, Any]) -> bool:

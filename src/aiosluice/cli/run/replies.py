@@ -17,7 +17,7 @@ _LINE_BREAK = re.compile(r"[\r\n][\r\n\t ]*")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
-class Reply:
+class RawReply:
     """`text` is `data` decoded, with U+FFFD in place of any bytes that did not decode."""
 
     def __init__(self, status: int, request_id: object, data: bytes, text: str) -> None:
@@ -39,9 +39,9 @@ class Reply:
         text = json.dumps(document)
         return cls(status, None, text.encode(), text)
 
-    def share(self, document: Any, text: str, rows: int) -> "Reply":
+    def share(self, document: Any, text: str, rows: int) -> "RawReply":
         """One row's part of a reply to several, parsed and as JSON."""
-        part = Reply(self.status, self.request_id, text.encode(), text)
+        part = RawReply(self.status, self.request_id, text.encode(), text)
         part.document, part.rows = document, rows
         return part
 

@@ -10,18 +10,18 @@ from .answers import was_cut
 from .files import Files, append, size_of, sync
 from .journal import Journal
 from .lines import REFUSED, RUNNING, SAVED, STATES, TODO, UNKNOWN
-from .recipe import Call
+from .recipe import RowCall
 from .redaction import Redactor
-from .replies import Reply
+from .replies import RawReply
 
 MOST_NAMED = {REFUSED: 10, UNKNOWN: 1000}
 NO_LINE = -1
 
 
 class Result(NamedTuple):
-    call: Call
+    call: RowCall
     state: int
-    reply: Reply | None = None
+    reply: RawReply | None = None
     reason: str = ""
     job_id: str | None = None
 
@@ -29,7 +29,7 @@ class Result(NamedTuple):
 class OpenJob(NamedTuple):
     """A job whose end has not been seen."""
 
-    call: Call
+    call: RowCall
     id: str
     line: bytes  # what the record gets if the run ends first
 
@@ -56,7 +56,7 @@ class Results:
         if state in self.named and len(self.named[state]) < MOST_NAMED[state]:
             self.named[state].append(name)
 
-    def adopt_job(self, call: Call, job_id: str, line: bytes) -> None:
+    def adopt_job(self, call: RowCall, job_id: str, line: bytes) -> None:
         """Take over an earlier run's job, before `begin_run`."""
         self.jobs[call.row] = OpenJob(call, job_id, line)
 
@@ -66,7 +66,7 @@ class Results:
             for call, job_id, line in list(self.jobs.values()):
                 old = lines.parse(line, self.files.record)
                 assert old
-                self.note_job(call, job_id, Reply.of(old.body))
+                self.note_job(call, job_id, RawReply.of(old.body))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -77,7 +77,7 @@ class Results:
             finally:
                 sync(self._file)
 
-    def note_job(self, call: Call, job_id: str, reply: Reply) -> None:
+    def note_job(self, call: RowCall, job_id: str, reply: RawReply) -> None:
         line = self._line(Result(call, RUNNING, reply, f"the job {job_id} had not ended", job_id))
         self.jobs[call.row] = OpenJob(call, job_id, line)
         self.journal.note_sent([call], line)

@@ -16,9 +16,9 @@ from .answers import was_cut
 from .files import ELSEWHERE, append, created, size_of, sync
 from .inputs import Calls
 from .jobs import active_job
-from .lines import RUNNING, SAVED, START, TODO, UNKNOWN, Line
+from .lines import RUNNING, SAVED, START, TODO, UNKNOWN, RecordLine
 from .matching import WHOLE, Match, Matching, Stored
-from .messages import Refusal, say
+from .messages import CannotStart, say
 from .options import Options
 from .results import Results
 
@@ -72,13 +72,13 @@ class Resumption:
                     continue
                 start = b"{" if offset else START
                 if data.endswith(b"\n") or not start.startswith(data[: len(start)].rstrip(b"\0")):
-                    raise Refusal(f"Line {number} of {path} is not this run's.", ELSEWHERE)
+                    raise CannotStart(f"Line {number} of {path} is not this run's.", ELSEWHERE)
                 end.truncate(offset)
                 return
             if not data.endswith(b"\n"):
                 append(end, b"\n")
 
-    def _stored(self, line: Line | None, path: Path, offset: int) -> Stored | None:
+    def _stored(self, line: RecordLine | None, path: Path, offset: int) -> Stored | None:
         if line is None:
             return None
         if line.digest:
@@ -135,7 +135,7 @@ class Resumption:
         paid, cut, outdated, again = self._matching.changes()
         is_many = again > max(FEW_ROWS, FEW_SHARE * paid) or again == paid > 1
         if is_many and not self._given.ask_again:
-            raise Refusal(
+            raise CannotStart(
                 f"The input, prompt, model or settings have changed: {again:,} of the {paid:,} "
                 f"rows in {self._files.output} would be asked again, and paid for again.",
                 f"Add --ask-again to do so. Their answers are kept in {self._files.earlier.name}.",
@@ -159,7 +159,7 @@ class Resumption:
             state = match.state
             if state == RUNNING and not self._jobs:
                 if not self._given.no_poll:
-                    raise Refusal(
+                    raise CannotStart(
                         f"{self._files.output} has jobs that were started and not followed.",
                         "Add --poll with the path of a job, as in --poll '/v1/jobs/{id}'.",
                     )

@@ -19,14 +19,14 @@ from ...providers._headers import request_id
 from . import endings
 from .embedding import Embedding, Texts
 from .flights import Flight, Flights
-from .groups import Group
+from .groups import RowGroup
 from .jobs import job_slots, plain_job
 from .lines import SAVED, TODO
 from .options import Options
 from .outcomes import judge_reply
 from .polling import JobRunner
-from .recipe import Call
-from .replies import Reply
+from .recipe import RowCall
+from .replies import RawReply
 
 MOST_GROUPED = 5000  # rows in the groups in progress, which bounds the memory of their replies
 
@@ -39,7 +39,7 @@ class RowSender:
         self._grouped = 0
         self._group_ended = asyncio.Event()
 
-    async def send_all(self, groups: Iterator[Group]) -> None:
+    async def send_all(self, groups: Iterator[RowGroup]) -> None:
         groups = self._guarded(groups)
         with self._flights.interruptible():
             if job_slots(self._api.provider) and not (self._jobs or self._given.no_poll):
@@ -48,14 +48,14 @@ class RowSender:
                 for _ in range(min(self._given.concurrency, self._results.counts[TODO])):
                     workers.start_soon(self._work, groups)
 
-    def _guarded(self, groups: Iterator[Group]) -> Iterator[Group]:
+    def _guarded(self, groups: Iterator[RowGroup]) -> Iterator[RowGroup]:
         """A failure to read the next rows must not cancel the calls in flight."""
         try:
             yield from groups
         except Exception as error:
             self._stop(f"cannot read the next rows: {error!r}")
 
-    async def _work(self, groups: Iterator[Group]) -> None:
+    async def _work(self, groups: Iterator[RowGroup]) -> None:
         """Send one group after another. This is cheaper than a task for each."""
         with anyio.CancelScope() as scope:
             while await self._has_room() and (group := next(groups, None)):
@@ -79,7 +79,7 @@ class RowSender:
             await self._group_ended.wait()
         return not self._flights.stopped
 
-    async def _send(self, group: Group, scope: anyio.CancelScope) -> None:
+    async def _send(self, group: RowGroup, scope: anyio.CancelScope) -> None:
         """Send one call, and then others for the rows that it left behind or unanswered."""
         events, pending = self._flights.events, [(group, False)]
         while pending and not self._flights.stopped:
@@ -88,14 +88,14 @@ class RowSender:
                 pending += [(part, is_repeat) for part in reversed(group.smaller(group.calls))]
                 continue
             events["asked alone"] += is_repeat and not group.grouping
-            missing: Sequence[Call] = ()
+            missing: Sequence[RowCall] = ()
             with Flight(self._flights, group, scope) as flight:
                 if self._jobs:
                     await self._jobs.run(flight)
                 else:
                     missing = await self._exchange(flight)
             if left := group.calls[len(flight.group.calls) :]:
-                pending.append((Group(left, group.grouping), is_repeat))
+                pending.append((RowGroup(left, group.grouping), is_repeat))
             await self._flights.written()
             if missing:
                 self._results.journal.note_unsent(missing)
@@ -109,7 +109,7 @@ class RowSender:
 
             def keep(count: int) -> None:
                 if count < len(group.calls):
-                    flight.group = Group(group.calls[:count], group.grouping)
+                    flight.group = RowGroup(group.calls[:count], group.grouping)
 
             texts = Texts(json.loads(group.body or b""), keep)
             options = replace(options, group=texts)
@@ -118,7 +118,7 @@ class RowSender:
         data = Body(group.body) if group.body else None
         return request_with(self._api, call.method, call.url, options, data=data)
 
-    async def _exchange(self, flight: Flight) -> Sequence[Call]:
+    async def _exchange(self, flight: Flight) -> Sequence[RowCall]:
         """Give the rows to ask again."""
         call = flight.group.calls[0]
         try:
@@ -132,7 +132,7 @@ class RowSender:
         except BaseException:
             endings.abandoned(flight)
             raise
-        reply = Reply(response.status, request_id(response.headers), data, text)
+        reply = RawReply(response.status, request_id(response.headers), data, text)
         state, why = judge_reply(call.method, response, reply)
         may_be_job = state == SAVED and call.method == "POST" and not self._given.no_poll
         if may_be_job and (job_id := plain_job(reply, self._api.provider)):

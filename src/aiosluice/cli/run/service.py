@@ -10,7 +10,7 @@ import click
 from ... import Rate, Session, Slots, providers
 from ..._core.events import Hook
 from .jobs import ACTIVE, job_slots
-from .messages import Refusal, say
+from .messages import CannotStart, say
 from .options import Options
 from .recipe import check_url
 
@@ -30,7 +30,7 @@ def open_session(given: Options, key: str, hook: Hook) -> Session:
             check_url(given.poll, base_url)
         return Session(provider, base_url, **settings)
     except (ValueError, ImportError) as error:
-        raise Refusal(str(error)) from error
+        raise CannotStart(str(error)) from error
 
 
 def _provider(given: Options) -> providers.Provider:
@@ -39,7 +39,7 @@ def _provider(given: Options) -> providers.Provider:
     make = getattr(providers, given.provider.replace("-", "_")) if given.provider else _any_api
     for name in settings.keys() - inspect.signature(make).parameters.keys():
         where = f"--provider {given.provider}" if given.provider else "an API with no --provider"
-        raise Refusal(f"--{name.replace('_', '-')} does not apply to {where}.")
+        raise CannotStart(f"--{name.replace('_', '-')} does not apply to {where}.")
     provider: providers.Provider = make(**settings)
     auth = providers.Auth(given.auth_header, "") if given.auth_header else provider.auth
     # Whether a call that may have been billed is sent again is for the user to say.

@@ -19,14 +19,14 @@ from .export import Export, check_fits
 from .files import Files
 from .flights import Flights, note_event
 from .forecast import forecast
-from .groups import Group, Grouping, grouped
+from .groups import Grouping, RowGroup, grouped
 from .inputs import Calls
 from .journal import Journal
 from .lines import SAVED, TODO
-from .messages import Refusal, printable, say
+from .messages import CannotStart, printable, say
 from .options import Options
 from .packing import Packing
-from .recipe import Call, Recipe
+from .recipe import Recipe, RowCall
 from .results import Results
 from .resume import Resumption
 from .sender import RowSender
@@ -84,7 +84,7 @@ class _Run:
         if given.pack > 1:
             packing = Packing(given.pack, *table.frame) if table else Packing(given.pack)
             if not any(c.body and packing.kind(c.url, json.loads(c.body)) for c in calls):
-                raise Refusal(
+                raise CannotStart(
                     "--pack needs calls that end in a user's text, and ask for one answer "
                     "with no tools, schema or stop sequence."
                 )
@@ -92,7 +92,7 @@ class _Run:
         if not given.poll and any(map(is_for_embeddings, calls.urls())):
             self._groupings.append(Embedding(self._api.provider))
 
-    def _groups(self, calls: Iterable[Call]) -> Iterator[Group]:
+    def _groups(self, calls: Iterable[RowCall]) -> Iterator[RowGroup]:
         return grouped(calls, self._groupings, self._api.quote)
 
     def forecast(self) -> None:
@@ -149,9 +149,9 @@ class _Run:
             say(note)
         return results.states.count(SAVED, 1, self._last_row + 1) == self._last_row
 
-    def _left(self, results: Results) -> Iterator[Group]:
+    def _left(self, results: Results) -> Iterator[RowGroup]:
         """Jobs that are running come first, so that their slots are counted."""
-        running = {row: Group([job.call]) for row, job in results.jobs.items()}
+        running = {row: RowGroup([job.call]) for row, job in results.jobs.items()}
         calls = islice(self._calls, self._last_row if results.counts[TODO] else 0)
         left = (c for c in calls if results.states[c.row] == TODO and c.row not in running)
         return chain(running.values(), self._groups(left))

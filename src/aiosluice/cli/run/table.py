@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .messages import Fault, Refusal, say
+from .messages import CannotStart, Fault, say
 
 HEADER_LINES = 50  # how far down a header is looked for
 ONE_COLUMN = "\x1f"  # stands for no separator: in a lone column, commas are text
@@ -51,7 +51,9 @@ class Table:
 
     def __post_init__(self) -> None:
         if not self._fields:
-            raise Refusal("--prompt names no column. Put one in braces, as in 'Classify: {text}'.")
+            raise CannotStart(
+                "--prompt names no column. Put one in braces, as in 'Classify: {text}'."
+            )
 
     @cached_property
     def _parts(self) -> list[str]:
@@ -100,7 +102,7 @@ class Table:
                 default=Header(1, []),
             )
             names = ", ".join(filter(None, map(fold, near.names)))
-            raise Refusal(
+            raise CannotStart(
                 f"No column named {', '.join(map(repr, self._missing(near)))}.",
                 f"The likeliest header is line {near.line}: {names}",
                 "For a literal brace in --prompt, write it twice.",
@@ -109,12 +111,12 @@ class Table:
         # from the header of a lone column; without them it could be either.
         header = next(filter(_has_several, fits), fits[0])
         if header.line != fits[0].line and fits[0].separator == ONE_COLUMN:
-            raise Refusal(
+            raise CannotStart(
                 f"Line {fits[0].line} or line {header.line} is the header: give --header-line."
             )
         folded = list(map(fold, header.names))
         if twice := [name for name in self._wanted if folded.count(fold(name)) > 1]:
-            raise Refusal(
+            raise CannotStart(
                 f"line {header.line}: more than one column is named {twice[0]!r}. Rename one."
             )
         return header

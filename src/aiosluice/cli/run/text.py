@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from .messages import Refusal
+from .messages import CannotStart
 
 LONGEST_LINE = 32_000_000  # characters; just above the largest request body that Userbot takes
 PIECE = 1_000_000
@@ -24,13 +24,13 @@ def read_pieces(source: Path, encoding: str) -> Iterator[str]:
                 at_start = text.endswith("\n")
                 line += at_start
     except UnicodeError as error:
-        raise Refusal(
+        raise CannotStart(
             f"line {line} is not {encoding} text. Save the file as UTF-8, or name its "
             "encoding: --encoding cp1252 for Western European Excel's CSV, "
             "--encoding utf-16 for its Unicode Text. A workbook's name must end in .xlsx."
         ) from error
     except (OSError, LookupError) as error:
-        raise Refusal(f"Cannot read the input: {error}") from error
+        raise CannotStart(f"Cannot read the input: {error}") from error
 
 
 def whole_lines(pieces: Iterator[str]) -> Iterator[str]:
@@ -38,5 +38,5 @@ def whole_lines(pieces: Iterator[str]) -> Iterator[str]:
         while not text.endswith("\n") and (more := next(pieces, "")):
             text += more
             if len(text) > LONGEST_LINE:
-                raise Refusal(f"line {line} is longer than {LONGEST_LINE:,} characters.")
+                raise CannotStart(f"line {line} is longer than {LONGEST_LINE:,} characters.")
         yield text

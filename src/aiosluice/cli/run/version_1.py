@@ -10,7 +10,7 @@ from typing import Any
 from .files import Files
 from .inputs import Calls
 from .journal import Journal
-from .messages import Refusal
+from .messages import CannotStart
 from .recipe import Draft, Recipe, compact, is_openai_row
 
 _CEILINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -52,7 +52,7 @@ class Upgrade:
         """Change the journal in one transaction. The lines stay as they are."""
         files, db, run = self._files, self._journal.db, self._fingerprint
         if not self._rows or self._recipe.system is not None or self._recipe.settings:
-            raise Refusal(
+            raise CannotStart(
                 f"{files.output} is from release 0.1.0, and the input or options have changed.",
                 "Run the earlier command on the earlier input once, adding --limit 0 to send "
                 "nothing. After that, changes cost only the rows that they touch.",
@@ -60,7 +60,9 @@ class Upgrade:
             )
         if files.table and files.output.exists():  # Version 1 wrote JSON Lines under any name.
             if files.record.exists():
-                raise Refusal(f"{files.record} is in the way of {files.output}'s answers. Move it.")
+                raise CannotStart(
+                    f"{files.record} is in the way of {files.output}'s answers. Move it."
+                )
             files.output.rename(files.record)
         sent = bytearray(self._rows + 1)
         for (row,) in db.execute("SELECT row FROM sent"):

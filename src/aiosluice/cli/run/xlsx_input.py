@@ -14,7 +14,7 @@ from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 from .cell_formats import shown
-from .messages import Refusal
+from .messages import CannotStart
 from .table import UNCALCULATED, Cells, Grid, Header, Table, fold
 from .writers import MOST_ROWS
 
@@ -42,13 +42,15 @@ def read_sheet(source: Path, table: Table) -> Iterator[Grid]:
         }
         fitting = [title for title, top in tops.items() if any(map(table.fits, top))]
         if len(fitting) > 1:
-            raise Refusal(f"The sheets {_listed(fitting)} have the columns: choose with --sheet.")
+            raise CannotStart(
+                f"The sheets {_listed(fitting)} have the columns: choose with --sheet."
+            )
         title = fitting[0] if fitting else next(iter(tops))
         try:
             header = table.choose(tops[title])
-        except Refusal as refusal:
+        except CannotStart as refusal:
             where = f"In the sheet {title!r} (of {_listed(book.all_titles)}):"
-            raise Refusal(where, *refusal.lines) from None
+            raise CannotStart(where, *refusal.lines) from None
         yield Grid(header, islice(book.rows(title), header.line, None))
 
 
@@ -60,10 +62,10 @@ def _listed(titles: list[str]) -> str:
 def _reading(source: Path) -> Iterator[None]:
     try:
         yield
-    except Refusal:
+    except CannotStart:
         raise
     except Exception as error:  # A damaged part surfaces as whatever its parser raises.
-        raise Refusal(
+        raise CannotStart(
             f"Cannot read {source} as a workbook: {error}",
             "It must be a whole .xlsx file, without a password.",
         ) from error
@@ -75,7 +77,7 @@ class _Workbook:
         with ZipFile(source) as archive:  # zipfile reads no more of a part than it declares
             size = sum(part.file_size for part in archive.infolist())
         if size > LARGEST_UNPACKED:
-            raise Refusal(
+            raise CannotStart(
                 f"{source} is too large: it unpacks to {size / 1e6:,.0f} MB, and the limit is "
                 f"{LARGEST_UNPACKED / 1e6:,.0f} MB. Save the sheet as CSV."
             )
@@ -99,7 +101,7 @@ class _Workbook:
             found = [title for title in self.all_titles if fold(title) == fold(wanted)]
         if not found:
             name = "is visible" if wanted is None else f"is named {wanted!r}"
-            raise Refusal(f"No sheet {name}. --sheet may be {_listed(self.all_titles)}.")
+            raise CannotStart(f"No sheet {name}. --sheet may be {_listed(self.all_titles)}.")
         return found
 
     def rows(self, title: str) -> Iterator[tuple[int, Cells]]:
@@ -107,7 +109,7 @@ class _Workbook:
         with _reading(self._source):
             for line, row in enumerate(self._values[title].iter_rows(), 1):
                 if line > MOST_ROWS:
-                    raise Refusal(f"The sheet {title!r} has more than {MOST_ROWS:,} rows.")
+                    raise CannotStart(f"The sheet {title!r} has more than {MOST_ROWS:,} rows.")
                 texts: list[str] = []
                 typed: dict[int, tuple[Any, str]] = {}
                 written = None

@@ -1,4 +1,4 @@
-"""A block is a time in which the server refuses. When to probe it, and what its length shows."""
+"""A spell is a time in which the server refuses. When to probe it, and what its length shows."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ ROUND_WINDOWS = (1, 2, 3, 5, 10, 15, 20, 30, 60, 120, 300, 600, 900, 1800, 3600)
 PROBED_WINDOWS = tuple(seconds for seconds in ROUND_WINDOWS if seconds not in (3, 20))
 NEARLY = 0.92  # of a window: a refusal this late shows that it is no shorter
 LEAST_BURST = 5  # calls; a window of fewer is learned as a pace
-LEAST_BLOCK = 0.2  # of a window; a shorter block may have ended on time by chance
+LEAST_SPELL = 0.2  # of a window; a shorter spell may have ended on time by chance
 LATE_PROBE = 5.0  # seconds after a pause; a later call was not waiting for its end
 PROBE_SPACING = 0.25  # of the time since the limit began to fill
 
@@ -29,7 +29,7 @@ class Refusal(NamedTuple):
     tokens: float  # with its own
 
 
-class Block:
+class Spell:
     """Calls that were in flight together and refused cause one pause. The first stands for all."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class Block:
         waits = (
             fill.began + due - now
             for window in PROBED_WINDOWS
-            if now - min(self.began, fill.nearly_done) > LEAST_BLOCK * window
+            if now - min(self.began, fill.nearly_done) > LEAST_SPELL * window
             for due in ((NEARLY + 0.02) * window, 1.005 * window, 1.005 * window + lag)
         )
         return next((left for left in waits if 0 < left < 1.3 * wait), wait)
@@ -116,7 +116,7 @@ class Block:
         held, free, lag = self.until - fill.began, recovered - fill.began, fill.lag(self.last.size)
         rested = recovered - min(self.began, fill.nearly_done)
         for window in ROUND_WINDOWS if self.last.asked else PROBED_WINDOWS:
-            if fill.requests < LEAST_BURST or rested < LEAST_BLOCK * window:
+            if fill.requests < LEAST_BURST or rested < LEAST_SPELL * window:
                 return None
             probed_closely = NEARLY * window <= held and free <= 1.1 * window + lag
             if (

@@ -34,7 +34,7 @@ DOUBTFUL = 32  # refusals in a row after which a text that was accepted is tried
 Send = Callable[[CallOptions, dict[str, Any]], Awaitable[Whole]]
 
 
-class Lane:
+class Grouper:
     """One group at a time waits for admission. When it is sealed, the next begins to wait.
 
     Args:
