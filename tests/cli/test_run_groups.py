@@ -7,7 +7,7 @@ from aiohttp import web
 
 from aiosluice.cli.run.answers import text_of, was_cut
 from aiosluice.cli.run.packing import Packing
-from aiosluice.cli.run.replies import Reply
+from aiosluice.cli.run.replies import RawReply
 from aiosluice.testing import Userbot
 
 TEXTS = list("abcdefghij")
@@ -138,7 +138,7 @@ def test_only_rows_that_are_otherwise_equal_share_a_call(desk):
     ],
 )
 def test_each_row_gets_a_reply_in_its_vendors_shape(reply):
-    parts = Packing(3).split(Reply.of(reply('{"r2": {"r1": "è"}, "r1": "a", "r3": 12')), 3)
+    parts = Packing(3).split(RawReply.of(reply('{"r2": {"r1": "è"}, "r1": "a", "r3": 12')), 3)
     assert [text_of(part) for part in parts] == ["a", '{"r1": "è"}', None]
     assert (was_cut(parts[0]), parts[0].keys() >= reply("").keys()) == (False, True)
 
