@@ -3,10 +3,13 @@
 import asyncio
 import csv
 import json
+import os
 import random
+import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -16,9 +19,17 @@ from aiohttp import web
 
 from aiosluice.testing import Userbot
 
-from .bulk_run import ANSWER, OUT_OF_REACH, measure
 from .common import child, scaled, table
 
+MESSAGE = {"role": "assistant", "content": "positive"}
+ANSWER = {
+    "id": "chatcmpl-1",
+    "object": "chat.completion",
+    "model": "m",
+    "choices": [{"index": 0, "message": MESSAGE, "finish_reason": "stop"}],
+    "usage": {"prompt_tokens": 50, "completion_tokens": 2, "total_tokens": 52},
+}
+OUT_OF_REACH = ["--requests", str(10**9), "--tokens", str(10**12)]
 WORDS = ["caffè", "moka", "cavo", "corto", "ottimo", "rotto", "consegna", "prezzo", "non", "è"]
 INSTRUCTION = ("Label the review as positive or negative. " * 29)[:1200]  # 300 simulated tokens
 MINUTE = 4  # seconds; the simulator's windows are this long, and its answers as much faster
@@ -58,6 +69,18 @@ def command(source, output, url, *options):
     start = [sys.executable, "-m", "aiosluice", "run", str(source), "-o", str(output)]
     asking = ["--model", "m", "--prompt", "{text}", "--max-tokens", "20"]
     return [*start, "--provider", "userbot", "--base-url", url, *asking, *options]
+
+
+def measure(command, expected=0):
+    """Run a command to its end: seconds, CPU seconds and peak resident megabytes."""
+    start = time.perf_counter()
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        said = process.stderr.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(status) != expected:
+        sys.exit(said)
+    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, megabytes
 
 
 async def labelled(folder, rows, pack):

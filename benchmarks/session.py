@@ -84,6 +84,13 @@ async def through_aiohttp(gated, url, body, calls):
         return await timed_together(call, calls, min(CALLERS, calls))
 
 
+async def fetching(gated, url, body, calls):
+    if not gated:
+        return await through_aiohttp(gated, url, body, calls)
+    async with Session(unlimited(), url, api_key="key", store=MemoryStore()) as api:
+        return await timed_together(partial(api.fetch, CHAT, json=body), calls, min(CALLERS, calls))
+
+
 async def beside_simulator(gated, url, body, calls):
     async with Userbot(PLENTY, PLENTY, answer=lambda _: 100, generation=lambda _: 0) as server:
         return await through_aiohttp(gated, server.url, body, calls)
@@ -135,6 +142,7 @@ def run(options):
         url = pipe.recv()
         pairs = {
             "`Session`, chat": pair(through_aiohttp, 4000),
+            "`Session.fetch`, chat": pair(fetching, 4000),
             "`Session`, streamed chat": pair(through_aiohttp, 2000, **STREAMED),
         }
         pairs["`Session`, chat, simulator on the same loop"] = pair(beside_simulator, 2000)
