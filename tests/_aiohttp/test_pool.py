@@ -464,3 +464,17 @@ def test_mistakes_in_making_a_pool_are_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
             mistake()
+
+
+@virtual
+async def test_a_body_is_written_once_for_each_model_however_many_keys_there_are():
+    def dumps(value):
+        written.append(value["model"])
+        return json.dumps(value)
+
+    written, each_key = [], acme(Rate(1, scope=("key", "model")))
+    async with servers((fine, each_key), json_serialize=dumps) as (api, server):
+        pool = Pool(*(Target(api, model=m, api_key=key) for m in "ab" for key in "xyz"))
+        await asyncio.gather(*(pool.fetch(CHAT, json=BODY) for _ in range(6)))
+    sent = Counter(json.loads(seen.body)["model"] for seen in server.seen)
+    assert (Counter(written), sent) == ({"a": 6, "b": 6}, {"a": 3, "b": 3})

@@ -36,6 +36,11 @@ def serialize_json(http: ClientSession, value: Any) -> bytes:
     return theirs(value).encode()
 
 
+def serializers_of(http: ClientSession) -> tuple[int, int]:
+    """Equal for two open clients that write JSON alike."""
+    return id(http.json_serialize), id(http._json_serialize_bytes)
+
+
 def middlewares_of(http: ClientSession) -> Sequence[ClientMiddlewareType]:
     return http._middlewares
 

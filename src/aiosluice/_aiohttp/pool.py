@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 from weakref import WeakKeyDictionary
 
-from aiohttp import ClientResponse
+from aiohttp import ClientResponse, ClientSession
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -19,6 +19,7 @@ from .._reuse import fetch_method
 from .body import Body
 from .dispatch import Handling
 from .gateway import read_whole, whole
+from .internals import serializers_of
 from .options import RequestOptions
 from .pending import PendingResponse
 from .redirects import CREDENTIALS
@@ -146,12 +147,13 @@ class Pool(Verbs):
         senders: dict[Standing, AiohttpSender] = {}
         legs: dict[Standing, Leg[ClientResponse] | Exception] = {}
         shared = Body.of_data(json, data)
+        bodies = _Bodies(shared)
         try:
             json = await shared.document(_LARGEST_READ) if shared else json
             self._check_vectors(method, url, json)
             for standing, target in self._targets.items():
                 try:
-                    made = await _leg(target, method, url, json, shared, options, dict(keywords))
+                    made = await _leg(target, method, url, json, bodies, options, dict(keywords))
                     senders[standing], legs[standing] = made
                 except (NeverFits, RuntimeError) as error:  # too large for it, or it is closed
                     legs[standing] = error
@@ -200,21 +202,37 @@ class Pool(Verbs):
             )
 
 
+class _Bodies:
+    """One call's body for each target. Targets that are sent the same bytes share one."""
+
+    def __init__(self, data: Body | None) -> None:
+        self.data = data  # the caller's, which is sent as it is unless a model is written into it
+        self._written: dict[Hashable, Body | None] = {}
+
+    def of(self, http: ClientSession, json: Any, model: str | None) -> Body | None:
+        """`model` has been written into `json`, unless it is None."""
+        if self.data and model is None:
+            return self.data
+        if (name := (model, serializers_of(http))) not in self._written:
+            self._written[name] = Body.of(http, json, None)
+        return self._written[name]
+
+
 async def _leg(
     target: Target,
     method: str,
     url: str | URL,
     json: Any,
-    shared: Body | None,
+    bodies: _Bodies,
     options: CallOptions,
     keywords: dict[str, Any],
 ) -> tuple[AiohttpSender, Leg[ClientResponse]]:
-    """`shared` is the caller's `data`, which is sent as it is unless a model is written into it."""
     session, dispatcher = target.session, target.session._dispatcher
     http, rules = dispatcher.open_http(), session.provider.tokens
-    url, own = with_model(target, method, url, json, has_body=bool(shared) or json is not None)
-    body = shared if shared and own is json else Body.of(http, own, None)
-    if body is not shared and "headers" in keywords:
+    has_body = bool(bodies.data) or json is not None
+    url, own = with_model(target, method, url, json, has_body=has_body)
+    body = bodies.of(http, own, None if own is json else target.model)
+    if body is not bodies.data and "headers" in keywords:
         keywords["headers"] = CIMultiDict(keywords["headers"] or ())
         keywords["headers"].popall("Content-Length", None)
     if body and rules and rules.fit:  # it is written out again later, so it needs a copy

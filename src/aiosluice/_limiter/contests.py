@@ -45,9 +45,7 @@ class Share:
     weight: float
     tag: float
     run: float = 0  # the part of the limit that it has been served since it began to wait
-    lines: OrderedDict[TenantLine, None] = field(
-        default_factory=OrderedDict
-    )  # empty while it is idle
+    lines: OrderedDict[TenantLine, None] = field(default_factory=OrderedDict)  # none if idle
 
     def charge(self, cost: float) -> None:
         self.tag += cost / self.weight
