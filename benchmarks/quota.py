@@ -7,6 +7,7 @@ import random
 import time
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import aiohttp
@@ -15,7 +16,7 @@ from aiosluice import MemoryStore, Provider, Session, providers
 from aiosluice.testing import BackResto, Samsa, Userbot
 
 from . import peers
-from .common import CHAT, PEERS, chat, child, installed, table
+from .common import CHAT, PEERS, chat, child, installed, scaled, table
 from .load import Lost, default_retry, document, keep_busy, network, pace
 
 FITTED = "aiosluice, fit_max_tokens"
@@ -202,15 +203,23 @@ async def crowded(told, windows, options):
     return tally["done"], f"{2 * chat_share(tally, options) / windows:.0%}", refused, tally["lost"]
 
 
-async def untold(windows, options):
-    """With a provider that knows nothing of the server."""
+async def untold(max_tokens, seed, options):
+    """The share of ten windows, the 429s and the lost calls, with a provider that knows nothing."""
+    random.seed(seed)
     async with (
-        Userbot(options.requests, options.tokens, **network(options)) as server,
+        Userbot(options.requests, options.tokens, seed=seed, **network(options)) as server,
         Session(Provider("api"), server.url, store=MemoryStore()) as api,
     ):
-        tally = await backlog(partial(ask, api, options, options.max_tokens), options, windows)
-    share = f"{chat_share(tally, options) / windows:.0%}"
-    return tally["done"], share, server.statuses[429], tally["lost"]
+        tally = await backlog(partial(ask, api, options, max_tokens), options, 10)
+    return chat_share(tally, options) / 10, server.statuses[429], tally["lost"]
+
+
+def untold_row(max_tokens, options):
+    seeds = range(scaled(12, options))
+    runs = [in_virtual_time(untold(max_tokens, seed, options)) for seed in seeds]
+    shares, refused, lost = zip(*runs, strict=True)
+    spread = f"{min(shares):.0%} to {max(shares):.0%}"
+    return f"`max_tokens={max_tokens}`", f"{median(shares):.0%}", spread, max(refused), sum(lost)
 
 
 def in_virtual_time(work):
@@ -242,9 +251,8 @@ def run(options):
     if not installed("looptime"):
         yield "The runs in virtual time are left out: looptime is not installed."
         return
-    title = "Chat with no configuration, 10 windows"
-    row = ('`Provider("api")`', *in_virtual_time(untold(10, options)))
-    yield table((title, "Calls done", "Share of quota", "429s", "Lost"), [row])
+    rows = [untold_row(int(options.max_tokens * times), options) for times in (0.3, 1, 2)]
+    yield table(('`Provider("api")`', "Median share", "Range", "Most 429s", "Lost"), rows)
 
     windows = 10 * options.windows
     rows = [

@@ -26,11 +26,13 @@ GROWTH = 0.03  # a pace gains this share after `patience` calls, and eight times
 LEAST_PATIENCE, MOST_PATIENCE = 8, 150  # calls; both are higher for a fast or a long limit
 SOON = 10.0  # seconds' worth of calls: the patience for a doubtful pace
 FIRST_GUESS = 0.25  # calls: the least for a first pace, which light traffic makes far too slow
+MOST_STRIKES = 3  # against a window, before it is given up
 FEW = 4  # refusals
 CALM = 30  # calls without a refusal
 EARLY, LATE = 0.6, 2  # of the patience: between these, a refusal was expected
 OUTGROWN = 16  # a pace that has grown this many times is dropped, once no call waits
 LONG_WINDOW = 10  # seconds; a spell of refusals may pass for a window as long as this
+SHORTER = 0.7  # of a window: the next shorter round one has ended by then
 NEAR = 0.75  # of a count: a refusal below this has some other cause
 SLIGHT = 0.1  # of a declared limit: a use this low is not what drew a refusal
 STEEPEST = 0.4  # one refusal leaves at least this much of a pace or a share
@@ -138,31 +140,37 @@ def revised_in_flight(lesson: Lesson, refused_at: float, most_accepted: float) -
 
 
 def revised_window(
-    lesson: Lesson, levels: Mapping[str, float], refused: Mapping[str, float]
+    lesson: Lesson, levels: Mapping[str, float], refused: Mapping[str, float], filled_for: float
 ) -> Lesson | None:
     """None if the window was too empty to explain the refusal, or keeps having to be lowered.
 
-    A shorter window would refuse a new one's first test too, so that spell is probed to its end.
+    A shorter window would refuse a new one's first test too, so that spell is probed until most of
+    the window has passed since it began to fill.
     """
     allowed = lesson.allowed
-    if lesson.is_doubtful_window:
-        return None
     if any(levels[unit] + refused[unit] > allowed[unit] for unit in allowed):  # we were testing it
+        if lesson.is_doubtful_window and filled_for < SHORTER * lesson.window:
+            return None
         raised = {unit: max(allowed[unit], levels[unit]) for unit in allowed}
         return _tested(replace(lesson, allowed=raised), True, allowed["requests"])
     unit = max(allowed, key=lambda unit: (unit == "tokens", levels[unit] / allowed[unit]))
-    if levels[unit] < NEAR * allowed[unit] or lesson.strikes >= 3:
+    if levels[unit] < NEAR * allowed[unit] or lesson.strikes >= MOST_STRIKES:
         return None
     return _tested(
         replace(lesson, allowed={**allowed, unit: levels[unit]}), False, allowed["requests"]
     )
 
 
-def confirmed_window(lesson: Lesson, fill: Fill | None, recovered: float) -> Lesson | None:
-    """None if the server had room again so soon that its window is a shorter one."""
-    if fill and recovered - fill.began < NEAR * lesson.window:
+def kept_window(lesson: Lesson, fill: Fill | None, levels: Mapping[str, float]) -> Lesson | None:
+    """A doubtful window, after a spell that ended before the window could be confirmed.
+
+    None if it is far from full, or the server took a window's worth and has room already.
+    """
+    fullness = max(levels[unit] / allowed for unit, allowed in lesson.allowed.items())
+    took_enough = fill is not None and fill.requests >= NEAR * lesson.allowed["requests"]
+    if fullness < NEAR or (took_enough and fullness > 1) or lesson.strikes >= MOST_STRIKES:
         return None
-    return _tested(lesson, True, lesson.allowed["requests"])
+    return _tested(lesson, False, lesson.allowed["requests"])
 
 
 def revised_pace(

@@ -114,11 +114,12 @@ class Spell:
     def window(self, fill: Fill, recovered: float) -> float | None:
         """The round window that the server waited out, from the beginning of the fill."""
         held, free, lag = self.until - fill.began, recovered - fill.began, fill.lag(self.last.size)
+        noticed = fill.lag(4 * self.last.size)  # new room is told from refunds after a few calls
         rested = recovered - min(self.began, fill.nearly_done)
         for window in ROUND_WINDOWS if self.last.asked else PROBED_WINDOWS:
             if fill.requests < LEAST_BURST or rested < LEAST_SPELL * window:
                 return None
-            probed_closely = NEARLY * window <= held and free <= 1.1 * window + lag
+            probed_closely = NEARLY * window <= held and free <= 1.1 * window + noticed
             if (
                 held < window + lag
                 and free >= 0.98 * window

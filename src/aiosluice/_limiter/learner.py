@@ -68,7 +68,7 @@ class Learner:
         now, sent, seen = clock(), grant.sent_at, grant.seen
         spell = self._spell_at(sent)
         self.traffic.note_accepted(sent, seen.in_flight + 1, now)
-        if spell and spell.end_at(sent, _tokens_with(grant), in_order=spell.lesson.pace < inf):
+        if spell and self._ends(spell, grant):
             self._spell, self._concluded = None, now
             with suppress(StoreUnavailable):
                 self._conclude(spell, await Meters.read(grant), grant)
@@ -184,7 +184,8 @@ class Learner:
                 meters.teach(share, meters.progress)
         elif spell.lesson.pace < inf and spell.in_flight < spell.lesson.in_flight:
             self._revise_pace(spell, meters, grant)
-        elif spell.explained is not False:  # the later refusals of a burst show a count more truly
+        elif spell.explained is not False or spell.lesson.is_doubtful_window:
+            # The later refusals of a burst show a count more truly.
             self._revise_count(spell, meters, grant)
 
     def _revise_pace(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
@@ -207,7 +208,9 @@ class Learner:
         revised = rules.revised_in_flight(lesson, spell.in_flight, self.traffic.most_in_flight)
         if not revised and lesson.allowed:
             refused = {unit: grant.reserved_of(unit) for unit in lesson.allowed}
-            revised = rules.revised_window(lesson, meters.levels(lesson), refused)
+            fill = self.traffic.fill(spell.began, now := clock(), spell.total)
+            filled_for = now - (fill.began if fill else spell.began)
+            revised = rules.revised_window(lesson, meters.levels(lesson), refused, filled_for)
         if revised or spell.explained:
             spell.read_at = meters.progress.at
             meters.teach(revised or lesson, meters.progress)
@@ -216,6 +219,14 @@ class Learner:
         spell.explained = revised is not None
 
     # When it accepts again.
+
+    def _ends(self, spell: _OpenSpell, grant: Grant) -> bool:
+        """A call that left beside another may have used that one's refund before we counted it."""
+        traffic, paced, tokens = self.traffic, spell.lesson.pace < inf, _tokens_with(grant)
+        beside = grant.seen.in_flight or traffic.accepted_since(grant.sent_at - SHORTEST_WAIT) > 1
+        if tokens and beside and not paced and (usual := traffic.usual_tokens()):
+            tokens -= max(0, grant.reserved_of("tokens") - usual)
+        return spell.end_at(grant.sent_at, tokens, in_order=paced)
 
     def _conclude(self, spell: _OpenSpell, meters: Meters, recovery: Grant) -> None:
         if self._trust_windows or spell.read_at == inf:
@@ -230,7 +241,7 @@ class Learner:
 
     def _was_outage(self, spell: _OpenSpell, ended: float) -> bool:
         """Long 429s that a proven lesson cannot explain show another limit only if they recur."""
-        if ended - spell.began <= self._longest_throttle(spell):
+        if ended - spell.began <= self._longest_throttle(spell) + spell.lesson.window:
             return False
         before, self._long_spell_ended = self._long_spell_ended, ended
         return spell.overloaded or (spell.lesson.confirmed and spell.began - before > RECURS)
@@ -249,8 +260,9 @@ class Learner:
         fill = self.traffic.fill(spell.began, recovered, now.requests)
         window = fill and spell.window(fill, recovered)
         crowded = old.pace == old.in_flight == inf and self._was_crowded(spell, recovery)
-        if old.is_doubtful_window and (same := rules.confirmed_window(old, fill, recovered)):
-            meters.teach(same, now)
+        in_doubt = old.is_doubtful_window and (window or 0) <= old.window
+        if in_doubt and (kept := rules.kept_window(old, fill, meters.levels(old))):
+            meters.teach(kept, now)
             return
         if fill and window and not (crowded and window < 8 * self.traffic.latency):
             lesson = rules.window_lesson(fill, window)
