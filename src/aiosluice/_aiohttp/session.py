@@ -102,7 +102,7 @@ class Session(Verbs):
         self._given_http, self._http_options = http, http_options
         self._cookies: AbstractCookieJar | None = None  # they pass from one loop to the next
         self._http = PerLoop(self._make_http, self._close_http)
-        self._jobs = PerLoop(lambda: JobTracker(self._origin, self._fetch), self._close_jobs)
+        self._jobs = PerLoop(lambda: JobTracker(self._origin, self._send_for_job), self._close_jobs)
         self._closed_on: WeakSet[AbstractEventLoop] = WeakSet()
 
     async def __aenter__(self) -> Self:
@@ -299,7 +299,7 @@ class Session(Verbs):
         await jobs.close()
         await self._client.flush()
 
-    async def _fetch(
+    async def _send_for_job(
         self,
         method: str,
         url: str | URL,

@@ -21,7 +21,7 @@ EPSILON = 1e-9  # forgives rounding in sums of fractions
 PROBE_INTERVAL = 1.0  # seconds before a second probe is sent, if the first is slow
 REMEMBER = 900.0  # seconds for which an idle meter keeps what it has learned
 PEAK_WINDOWS = 3  # for how many windows a large foreground call widens the headroom
-TIMER_SLACK = 0.002  # a learned pace of short turns makes up for a timer that rang this late
+TIMER_SLACK = 0.002  # how late a loop's timer usually rings, which a pace makes up for
 SHORT_TURN = 0.008  # seconds; a loop's timers are too coarse to keep a shorter gap between calls
 
 

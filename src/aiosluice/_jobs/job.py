@@ -11,12 +11,13 @@ from yarl import URL
 
 from .._core.errors import JobFailed, SluiceError
 from ..providers import Jobs
+from ..providers._endpoints import field_at
 
 
 def field(document: Any, path: str) -> str | None:
-    for name in path.split("."):
-        document = document.get(name) if isinstance(document, dict) else None
-    return str(document) if isinstance(document, str | int) and document != "" else None
+    """A field as text, or None unless it is a name or a whole number."""
+    value = field_at(document, path)
+    return str(value) if isinstance(value, str | int) and value != "" else None
 
 
 def poll_url(template: str, job_id: str) -> URL:

@@ -59,7 +59,7 @@ class Charge:
     amounts: Sequence[float]
     share: Share | None = None  # None if it did not wait
     start: float = 0  # the share's tag before it
-    cells: list[tuple[int, Sequence[Slice]]] = field(default_factory=list)  # that count each unit
+    slices: list[tuple[int, Sequence[Slice]]] = field(default_factory=list)  # that count each unit
 
 
 @dataclass(slots=True, eq=False)

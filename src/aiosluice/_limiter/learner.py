@@ -16,7 +16,7 @@ from .._core.runtime import clock, spawn
 from .._core.spell import Refusal, Spell
 from .._core.traffic import DENSE, RECENT, Sample, Traffic
 from .grant import Grant
-from .lessons import Meters
+from .lesson_meters import LessonMeters
 
 SHORTEST_WAIT = 0.02  # seconds, as are those below
 GROW_EVERY = 0.05
@@ -71,7 +71,7 @@ class Learner:
         if spell and self._ends(spell, grant):
             self._spell, self._concluded = None, now
             with suppress(StoreUnavailable):
-                self._conclude(spell, await Meters.read(grant), grant)
+                self._conclude(spell, await LessonMeters.read(grant), grant)
             self._recovered, self._lasted = sent, sent - spell.began
             self.traffic.most_in_flight = 0
         elif not spell and seen.has_lesson:
@@ -101,7 +101,7 @@ class Learner:
 
     async def refused(self, grant: Grant) -> None:
         with suppress(StoreUnavailable):
-            meters = await Meters.read(grant)
+            meters = await LessonMeters.read(grant)
             if spell := self._spell:
                 self._measure(spell, meters, grant)
                 self._revise(spell, meters, grant)
@@ -113,7 +113,7 @@ class Learner:
         self._spell, self._concluded = None, clock()
         self.traffic.forget_refusals()
         with suppress(StoreUnavailable):
-            meters = await Meters.read(grant)
+            meters = await LessonMeters.read(grant)
             meters.teach(Lesson(), meters.progress)
             meters.resume()
 
@@ -157,7 +157,7 @@ class Learner:
             self._spell = None
         return self._spell
 
-    def _measure(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
+    def _measure(self, spell: _OpenSpell, meters: LessonMeters, grant: Grant) -> None:
         if spell.read_at == inf:
             spell.lesson, spell.read_at = meters.lesson, meters.progress.at
             spell.progress = meters.progress_when_sent(spell.pauses[0].requests)
@@ -178,7 +178,7 @@ class Learner:
         # A server that counts its refusals never recovers from one probe for each call it frees.
         self._first_wait = spell.interval * min(max(1, paced.depth / 25), 4)
 
-    def _revise(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
+    def _revise(self, spell: _OpenSpell, meters: LessonMeters, grant: Grant) -> None:
         if self._trust_windows:
             if not spell.overloaded and (share := meters.share(spell.charged)):
                 meters.teach(share, meters.progress)
@@ -188,7 +188,7 @@ class Learner:
             # The later refusals of a burst show a count more truly.
             self._revise_count(spell, meters, grant)
 
-    def _revise_pace(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
+    def _revise_pace(self, spell: _OpenSpell, meters: LessonMeters, grant: Grant) -> None:
         lesson, progress = spell.lesson, spell.progress
         if progress.at < lesson.since.at or meters.lesson.since.at > spell.read_at:
             return  # another process has slowed down since the call was sent
@@ -203,7 +203,7 @@ class Learner:
         spell.read_at = meters.progress.at
         meters.teach(revised, progress._replace(at=spell.read_at))
 
-    def _revise_count(self, spell: _OpenSpell, meters: Meters, grant: Grant) -> None:
+    def _revise_count(self, spell: _OpenSpell, meters: LessonMeters, grant: Grant) -> None:
         lesson = spell.lesson
         revised = rules.revised_in_flight(lesson, spell.in_flight, self.traffic.most_in_flight)
         if not revised and lesson.allowed:
@@ -228,7 +228,7 @@ class Learner:
             tokens -= max(0, grant.reserved_of("tokens") - usual)
         return spell.end_at(grant.sent_at, tokens, in_order=paced)
 
-    def _conclude(self, spell: _OpenSpell, meters: Meters, recovery: Grant) -> None:
+    def _conclude(self, spell: _OpenSpell, meters: LessonMeters, recovery: Grant) -> None:
         if self._trust_windows or spell.read_at == inf:
             return
         if not spell.explained and meters.lesson.since.at <= spell.read_at:
@@ -255,7 +255,7 @@ class Learner:
         repeated = spell.began - self._recovered < RELATED
         return not spell.overloaded and (repeated or (spell.last.asked > 0 and not spell.declared))
 
-    def _draw(self, spell: _OpenSpell, meters: Meters, recovery: Grant) -> None:
+    def _draw(self, spell: _OpenSpell, meters: LessonMeters, recovery: Grant) -> None:
         old, now, recovered = meters.lesson, meters.progress_when_sent(), recovery.sent_at
         fill = self.traffic.fill(spell.began, recovered, now.requests)
         window = fill and spell.window(fill, recovered)
@@ -306,7 +306,7 @@ class Learner:
     async def _grow(self, grant: Grant) -> None:
         self._grows_at = inf
         with suppress(StoreUnavailable):
-            meters = await Meters.read(grant)
+            meters = await LessonMeters.read(grant)
             if not (meters.lesson.is_empty or self._spell):
                 meters.grow(self.traffic.most_in_flight)
 

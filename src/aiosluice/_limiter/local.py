@@ -13,13 +13,13 @@ from weakref import WeakValueDictionary
 from aiolimiter import AsyncLimiter
 
 from .._core.limits import check_number
+from .._core.meter import TIMER_SLACK
 from .._core.quota import Denied, MeterId, Quota
 from .._core.runtime import fork_aware, running_loop
 
 Pace = float | AsyncLimiter
 Wake = Callable[[Iterable[Quota]], None]
 
-TIMER_SLACK = 0.002  # how late a loop's timer usually rings
 FILES_SHARED, FILES_RESERVED = 1 / 2, 1 / 8  # the shares of the open-file limit that calls may use
 
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from .._core.meter import EPSILON
 from .._core.quota import Quota
 
-CELLS, TENANT_CELLS = 60, 12  # to a window: in the tally of all tenants, and in that of each
+SLICES, TENANT_SLICES = 60, 12  # to a window: in the tally of all tenants, and in that of each
 MOST_TENANTS, MOST_LIGHT = 64, 8  # that are remembered; the latest to call
 LIGHT_FOR = 2  # windows for which a light tenant is expected to call again
 GROWTH = 2  # light tenants may need this many times what they hold
@@ -49,7 +49,7 @@ class Tally(list[Slice]):
         return self[-1]
 
     def total(self, now: float) -> float:
-        return sum([cell.amount for cell in self if cell.expires > now])
+        return sum([part.amount for part in self if part.expires > now])
 
 
 class Tenant(NamedTuple):
@@ -69,7 +69,7 @@ class WindowUse:
         self._light: dict[Tenant, tuple[float, float]] = {}  # the time and size of a last call
 
     def add(self, tenant: Tenant, amount: float, now: float, is_light: bool) -> tuple[Slice, Slice]:
-        """Gives the cells that count the amount, so that it can be corrected."""
+        """Gives the slices that count the amount, so that it can be corrected."""
         self._light.pop(tenant, None)
         if is_light:
             self._light[tenant] = now, amount
@@ -80,8 +80,8 @@ class WindowUse:
         if len(tallies) > MOST_TENANTS:
             self._forget_some(now)
         return (
-            self._all.add(amount, now + span, span / CELLS, now),
-            tally.add(amount, now + span, span / TENANT_CELLS, now),
+            self._all.add(amount, now + span, span / SLICES, now),
+            tally.add(amount, now + span, span / TENANT_SLICES, now),
         )
 
     def _forget_some(self, now: float) -> None:
@@ -120,11 +120,11 @@ class WindowUse:
     def _until_room(self, amount: float, kept: float, now: float) -> float:
         """Until `amount` fits, if others may need `kept` at an even pace over each window."""
         rate, over, wait = max(kept, EPSILON) / self._span, amount - self.limit, 0.0
-        for cell in reversed(self._all):  # until each expires, the window holds it and all newer
-            over, left = over + cell.amount, cell.expires - now
+        for part in reversed(self._all):  # until each expires, the window holds it and all newer
+            over, left = over + part.amount, part.expires - now
             if left > 0 and over + rate * left > EPSILON:
                 wait = max(wait, min(left, left + over / rate))
-        return min(wait, self._span / CELLS)
+        return min(wait, self._span / SLICES)
 
     def _held_by(self, tenant: Tenant, now: float) -> float:
         return self._tallies[tenant].total(now) if tenant in self._tallies else 0

@@ -194,15 +194,15 @@ class Tenants:
         charge, tenant = Charge(reservation.reserved), _tenant(reservation.quotas)
         for window in self._windows_of(reservation.quotas):
             unit = window.quota.index
-            charge.cells.append((unit, window.add(tenant, charge.amounts[unit], now, is_light)))
+            charge.slices.append((unit, window.add(tenant, charge.amounts[unit], now, is_light)))
         return charge
 
     def _recount(self, charge: Charge, used: Sequence[float]) -> bool:
         """True if that has changed a tag."""
         before, charge.amounts = charge.amounts, used
-        for unit, cells in charge.cells:
-            for cell in cells:
-                cell.amount += used[unit] - before[unit]
+        for unit, slices in charge.slices:
+            for part in slices:
+                part.amount += used[unit] - before[unit]
         if not (share := charge.share):
             return False
         share.charge(change := share.contest.cost(used) - share.contest.cost(before))

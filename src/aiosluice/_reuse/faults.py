@@ -11,6 +11,7 @@ from .._http.failure import json_object
 from ..providers import Reply
 
 SAMPLES = 6
+ABOUT_CONTENT = (400, 413, 422, 451)  # statuses that a part of a request, or its size, may draw
 _GOLDEN = 0.618034  # its multiples fall evenly, and in step with no pattern
 _ID = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]{12,}")  # some proxies put one in each message
 
@@ -30,7 +31,7 @@ def fault_of(error: Exception) -> Fault:
         return "request"
     if error.status in (401, 402, 403, 404, 405):
         return "caller"
-    if error.status not in (400, 413, 422, 451):
+    if error.status not in ABOUT_CONTENT:
         return "request"
     said = _reply(error).error
     field = said.get("param")

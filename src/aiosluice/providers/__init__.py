@@ -5,7 +5,7 @@ from ._anthropic import anthropic
 from ._azure import azure_openai
 from ._backresto import backresto
 from ._base import Auth, Jobs, Provider, Request, Retry, Tokens
-from ._caching import Block
+from ._caching import PromptBlock
 from ._endpoints import Endpoint
 from ._gemini import gemini
 from ._github import github
@@ -20,10 +20,10 @@ from ._userbot import userbot, userbot_platform
 
 __all__ = [
     "Auth",
-    "Block",
     "Endpoint",
     "ErrorsIn200",
     "Jobs",
+    "PromptBlock",
     "Provider",
     "Reading",
     "Reply",

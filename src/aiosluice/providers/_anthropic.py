@@ -8,7 +8,7 @@ from math import inf
 from typing import Any
 
 from ._base import Auth, Provider, Tokens, published
-from ._caching import Block
+from ._caching import PromptBlock
 from ._endpoints import field_at, model_calls_only
 from ._hidden import ErrorsIn200
 from ._openai import judge_as_sdk
@@ -61,7 +61,7 @@ def _content(part: Any) -> Any:
     return {name: value for name, value in part.items() if name != "cache_control"}
 
 
-def _blocks(body: Mapping[str, Any], model: str | None) -> list[Block]:
+def _blocks(body: Mapping[str, Any], model: str | None) -> list[PromptBlock]:
     parts = [*_listed(body.get("tools")), *_listed(body.get("system"))]
     for message in _listed(body.get("messages")):
         parts += _listed(message.get("content") if isinstance(message, dict) else None)
@@ -70,7 +70,7 @@ def _blocks(body: Mapping[str, Any], model: str | None) -> list[Block]:
         lifetimes[-1] = whole
     if not any(lifetimes) or _charges_cache_reads(model):
         return []
-    return [*map(Block, map(_content, parts), lifetimes)]
+    return [*map(PromptBlock, map(_content, parts), lifetimes)]
 
 
 def _settle(usage: Usage, model: str | None) -> Mapping[str, float]:

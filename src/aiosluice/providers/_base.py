@@ -11,7 +11,7 @@ from yarl import URL
 
 from .._core.feedback import Reading
 from .._core.limits import Limit, Rate, check_number, check_scope
-from ._caching import Block
+from ._caching import PromptBlock
 from ._endpoints import CEILINGS, Endpoint, openai_style
 from ._headers import Headers, read_budget
 from ._hidden import ErrorsIn200
@@ -97,7 +97,7 @@ class Tokens:
     # From the vendor's usage object to one with the names of OpenAI or Anthropic.
     translate_usage: Translate | None = field(default=None, repr=False)
     # Where cache reads are free: from a body and its model to its blocks, if it asks for caching.
-    cache: Callable[[Mapping[str, Any], str | None], Sequence[Block]] | None = field(
+    cache: Callable[[Mapping[str, Any], str | None], Sequence[PromptBlock]] | None = field(
         default=None, repr=False
     )
     fit_option: str | None = None  # how the preset's users turn `fit` on, for a warning to quote

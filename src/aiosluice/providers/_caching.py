@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._core.recent import Recent
 
 
-class Block(NamedTuple):
+class PromptBlock(NamedTuple):
     """One piece of a prompt. A server caches runs of blocks that begin with the first."""
 
     content: Any
@@ -19,7 +19,7 @@ class Prefixes:
     """One call's view of `expiries`, which says until when the server holds each prefix."""
 
     def __init__(
-        self, blocks: Sequence[Block], model: str | None, expiries: Recent[int, float]
+        self, blocks: Sequence[PromptBlock], model: str | None, expiries: Recent[int, float]
     ) -> None:
         self._blocks, self._expiries = blocks, expiries
         self._digests: list[int] = []  # of each prefix, up to the longest that may be cached

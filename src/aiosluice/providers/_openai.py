@@ -8,11 +8,10 @@ from math import inf
 from ._base import Auth, Provider, Tokens, published
 from ._endpoints import model_calls_only
 from ._hidden import ErrorsIn200
-from ._replies import Reply, Verdict, judge, may_have_run
+from ._replies import OVERLOADED, Reply, Verdict, judge, may_have_run
 
 # The newer models refuse `max_tokens`, so it does not come first.
 NEWER_CEILINGS_FIRST = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_OVERLOADED = 529
 _SPENT = (
     "insufficient_quota",
     "credit_balance_exhausted",
@@ -31,7 +30,7 @@ def judge_as_sdk(reply: Reply) -> Verdict:
         return "answer"
     if reply.status == 429:
         return judge(reply)
-    if may_have_run(reply.status) and reply.status != _OVERLOADED:
+    if may_have_run(reply.status) and reply.status != OVERLOADED:
         return "failed"  # which the presets send again, as they set `resend`
     again = advice == "true" or reply.status in (408, 409) or reply.status >= 500
     return "unavailable" if again else "answer"

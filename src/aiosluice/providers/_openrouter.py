@@ -8,7 +8,7 @@ from .._core.limits import Rate
 from ._base import Auth, Provider, Tokens
 from ._endpoints import model_calls_only
 from ._hidden import ErrorsIn200
-from ._replies import Reply, Verdict, judge
+from ._replies import OVERLOADED, Reply, Verdict, judge
 
 
 def _judge(reply: Reply) -> Verdict:
@@ -16,7 +16,7 @@ def _judge(reply: Reply) -> Verdict:
         return "throttled" if "retry-after" in reply.headers else "spent"
     if reply.status == 429 and "free-models-per-day" in reply.message:
         return "spent"
-    return "unavailable" if reply.status == 529 else judge(reply)
+    return "unavailable" if reply.status == OVERLOADED else judge(reply)
 
 
 def openrouter(

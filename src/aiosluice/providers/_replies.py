@@ -18,6 +18,7 @@ Verdict = Literal[
     "oversized",  # larger than the whole budget: NeverFits
 ]
 
+OVERLOADED = 529  # at the vendors that use it, it means that no work was done
 _RATE_PROBLEMS = ("rate-limit-exceeded", "quota-exceeded", "abnormal-usage-detected")
 _DELAY = re.compile(r"([0-9]{1,7})(\.[0-9]{1,9})?s")
 _SIZES = re.compile(r"Limit:? ([1-9][0-9]{0,14}), Requested:? ([0-9]{1,15})")

@@ -33,8 +33,8 @@ SECONDS_A_ROW = 0.0001
 BATCH = 200  # rows in one piece of the spool
 ROOM = 500_000_000  # bytes; on a disk with less free, the table waits for the end of the run
 
-Outcome = tuple[str, str, dict[str, Any]]  # a row's answer, its error, and the answer's fields
-SKIPPED: Outcome = "", "", {}
+RowAnswer = tuple[str, str, dict[str, Any]]  # a row's answer, its error, and the answer's fields
+SKIPPED: RowAnswer = "", "", {}
 
 
 def is_workbook(table: Path) -> bool:
@@ -129,8 +129,8 @@ class Export:
     def _spool_answers(self, spool: IO[bytes]) -> list[str]:
         """Read each row's line once. The columns are known only when all have been read."""
         fields: dict[str, None] = {}
-        outcomes = self._outcomes()
-        while batch := list(islice(outcomes, BATCH)):
+        answers = self._answers()
+        while batch := list(islice(answers, BATCH)):
             self._check_wanted()
             for _, _, values in batch:
                 if values and len(fields) <= MOST_FIELDS:
@@ -140,13 +140,13 @@ class Export:
             self._notes.append(f"Only the first {MOST_FIELDS} fields of the answers are columns.")
         return list(fields)[:MOST_FIELDS]
 
-    def _outcomes(self) -> Iterator[Outcome]:
+    def _answers(self) -> Iterator[RowAnswer]:
         results = self._results
         with results.files.record.open("rb") as record:
             for row in range(1, self._calls.count + 1):
                 if (offset := results.offsets[row]) != NO_LINE:
                     record.seek(offset)
-                    yield _outcome(jsontext.load(record.readline()))
+                    yield _answer_in(jsontext.load(record.readline()))
                 elif row in results.jobs:
                     yield "", "not finished", {}
                 else:
@@ -167,10 +167,10 @@ class Export:
     def _rows(self, names: list[str], fields: list[str], spool: IO[bytes]) -> Iterator[Cells]:
         yield Cells(names)
         width = self._calls.width
-        outcomes = (outcome for _ in count() for outcome in pickle.load(spool))
+        answers = (each for _ in count() for each in pickle.load(spool))
         for row, (texts, typed) in self._calls.cells():
             self._check_wanted()
-            answer, error, values = next(outcomes) if row else SKIPPED
+            answer, error, values = next(answers) if row else SKIPPED
             texts += [*[""] * (width - len(texts)), answer, error]
             for name in fields:
                 value = values.get(name)
@@ -184,7 +184,7 @@ class Export:
             raise _Abandoned
 
 
-def _outcome(line: dict[str, Any]) -> Outcome:
+def _answer_in(line: dict[str, Any]) -> RowAnswer:
     if error := line["error"]:
         return "", f"{error['code']}: {error['message']}", {}
     body = line["response"]["body"]

@@ -13,13 +13,12 @@ from contextvars import ContextVar
 import anyio
 
 from ..._core.events import Event
-from ...providers._base import may_have_run
+from ...providers._replies import OVERLOADED, may_have_run
 from .groups import RowGroup
 from .lines import UNKNOWN
 from .messages import say
 from .results import Result, Results
 
-OVERLOADED = 529  # It is retried where a preset knows that it means no work was done.
 MOST_UNKNOWN = 100  # in a row; each may be billed for nothing
 PATIENCE = 5  # seconds to keep trying a server that has never answered
 SPARE = 2_000_000  # bytes; room for the journal's log to grow

@@ -6,8 +6,8 @@ ID is `aiosluice-v2-DIGEST-MAX_TOKENS-RUN-ROW`. The digest and the ceiling stand
 the run and the row's number in that run make the id unique. Lines of version 1 stay as they are.
 Their id is `aiosluice-v1-RUN-ROW`, and the journal tells their calls.
 
-`metadata` is there if the row has any. RESPONSE is null, or as `Reply.to_json` gives it. ERROR is
-null, or has `code`, `message` and, for a job that can still be asked about, `job_id`.
+`metadata` is there if the row has any. RESPONSE is null, or as `RawReply.to_json` gives it. ERROR
+is null, or has `code`, `message` and, for a job that can still be asked about, `job_id`.
 """
 
 import json

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..._reuse.faults import ABOUT_CONTENT
 from ...providers._endpoints import field_at, whole_number, with_field
 from .answers import as_text, text_of, with_text
 from .bodies import Body, shape_of
@@ -82,7 +83,7 @@ class Packing:
         return json.dumps(part)
 
     def may_pass_if_smaller(self, refusal: RawReply) -> bool:
-        return refusal.status in (400, 413, 422, 451)
+        return refusal.status in ABOUT_CONTENT
 
 
 def _id(place: int) -> str:

@@ -45,9 +45,7 @@ class Draft(NamedTuple):
     method: str
     url: Any
     body: Any
-    metadata: Any = (
-        None  # the user's tag, which stands beside the body or among a bare one's fields
-    )
+    metadata: Any = None  # the user's tag: beside the body, or among a bare one's fields
     is_bare: bool = False
 
 

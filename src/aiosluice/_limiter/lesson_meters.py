@@ -18,7 +18,7 @@ from ..stores._layout import LESSON_FIELDS, from_stored, to_stored
 from .grant import Grant
 
 
-class Meters:
+class LessonMeters:
     """The meters of a grant's scope, as they were read."""
 
     def __init__(self, grant: Grant, states: dict[Quota, MeterState]) -> None:
@@ -33,7 +33,7 @@ class Meters:
         self.lesson = _parse(server.learned.lesson)
 
     @classmethod
-    async def read(cls, grant: Grant) -> Meters:
+    async def read(cls, grant: Grant) -> LessonMeters:
         quotas = grant.quotas
         wanted = [*quotas.server_windows, *filter(None, [quotas.server, quotas.server_tokens])]
         return cls(grant, dict(zip(wanted, await grant.counts.read(wanted), strict=True)))
