@@ -13,8 +13,8 @@ from .._core.limits import Scope
 from .._core.runtime import clock
 from .._limiter import Demand, Grant, next_rank
 from ..providers import Request
-from ..providers._base import may_have_taken_effect
 from ..providers._headers import Headers
+from ..providers._replies import may_have_taken_effect
 from .attempt import Attempt
 from .failure import Failure
 from .judging import opening_to_examine, read_failure

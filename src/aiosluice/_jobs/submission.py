@@ -9,7 +9,7 @@ from .._core.errors import JobFailed
 from .._core.runtime import clock
 from .._http import Handler
 from ..providers import Jobs
-from ..providers._base import may_have_run
+from ..providers._replies import may_have_run
 from .caller import Caller
 from .job import field
 from .slots import JobHistory, JobSlots

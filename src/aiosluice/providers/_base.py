@@ -16,8 +16,6 @@ from ._endpoints import CEILINGS, Endpoint, openai_style
 from ._headers import Headers, read_budget
 from ._hidden import ErrorsIn200
 from ._replies import Reply, Ruling, Verdict, judge
-from ._replies import may_have_run as may_have_run
-from ._replies import may_have_taken_effect as may_have_taken_effect
 from ._usage import Translate, Usage
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import ClientResponse
 
-from ...providers._base import may_have_run
+from ...providers._replies import may_have_run
 from .lines import REFUSED, SAVED, UNKNOWN
 from .replies import NOT_JSON, RawReply
 

@@ -5,7 +5,7 @@ from ..._aiohttp.body import Body
 from ..._jobs import Job
 from ..._jobs.job import field
 from ...errors import JobFailed
-from ...providers._base import may_have_run
+from ...providers._replies import may_have_run
 from . import endings
 from .flights import Flight
 from .jobs import active_job
