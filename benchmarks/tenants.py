@@ -101,28 +101,29 @@ async def shares(options):
     ]
 
 
+async def hurry(work):
+    """Run these coroutines, and move the manual clock on a second at each turn of the loop."""
+    loop, everyone = asyncio.get_running_loop(), asyncio.gather(*work)
+    while not everyone.done():
+        await asyncio.sleep(0)
+        loop.now += 1
+
+
 async def drain(tenants, calls):
     """Queue every call behind a full window, then let a twentieth through each window."""
-    loop, limit = asyncio.get_running_loop(), max(1, calls // 20)
-    limiter = Limiter(Rate(limit), Rate(PLENTY, unit="tokens"))
+    limiter = Limiter(Rate(max(1, calls // 20)), Rate(PLENTY, unit="tokens"))
 
     async def call(tenant):
         async with limiter.reserve(tokens=1000, tenant=tenant) as permit:
             permit.settle(tokens=400)
 
-    async def work():
-        names = (f"t{number % tenants}" if tenants else None for number in range(calls))
-        everyone = asyncio.gather(*map(call, names))
-        while not everyone.done():
-            await asyncio.sleep(0)
-            loop.now += 1
-
-    return await timed(work(), calls)
+    names = (f"t{number % tenants}" if tenants else None for number in range(calls))
+    return await timed(hurry(map(call, names)), calls)
 
 
 async def take_turns(tenants, calls):
     """Each tenant always has one call waiting, and five go through each second."""
-    loop, turns = asyncio.get_running_loop(), iter(range(calls))
+    turns = iter(range(calls))
     limiter = Limiter(Rate(5, per=1), Rate(PLENTY, unit="tokens"), margin=0)
 
     async def caller(tenant):
@@ -130,14 +131,8 @@ async def take_turns(tenants, calls):
             async with limiter.reserve(tokens=1000, tenant=tenant) as permit:
                 permit.settle(tokens=400)
 
-    async def work():
-        names = [f"t{number}" for number in range(tenants)] or [None] * 10
-        everyone = asyncio.gather(*map(caller, names))
-        while not everyone.done():
-            await asyncio.sleep(0)
-            loop.now += 1
-
-    return await timed(work(), calls)
+    names = [f"t{number}" for number in range(tenants)] or [None] * 10
+    return await timed(hurry(map(caller, names)), calls)
 
 
 def run(options):

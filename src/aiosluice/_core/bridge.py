@@ -22,7 +22,7 @@ from threading import Lock, RLock, Thread, current_thread
 from typing import Any, TypeVar
 
 from .ctrl_c import CtrlC
-from .runtime import fork_aware, running_loop
+from .runtime import fork_aware, fulfil, running_loop
 
 T = TypeVar("T")
 
@@ -124,15 +124,8 @@ def _refuse_to_wait() -> None:
 
 
 def _in_new_thread(work: Callable[[], T]) -> Future[T]:
-    def serve() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
     future: Future[T] = Future()
-    Thread(target=serve, name="aiosluice-work", daemon=True).start()
+    Thread(target=fulfil, args=(work, future), name="aiosluice-work", daemon=True).start()
     return future
 
 

@@ -117,3 +117,8 @@ class Slots:
 
 
 Limit = Rate | Slots
+
+
+def largest_call(limit: Limit) -> float:
+    """The most that one call may take of it."""
+    return limit.burst or limit.limit

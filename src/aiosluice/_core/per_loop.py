@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from .runtime import fork_aware
+from .runtime import drop_closed_loops, fork_aware
 
 T = TypeVar("T")
 
@@ -32,9 +32,7 @@ class PerLoop(Generic[T]):
         """The running loop's."""
         loop = get_running_loop()
         if loop not in self._held:
-            for other in list(self._held):
-                if other.is_closed():
-                    self._held.pop(other, None)
+            drop_closed_loops(self._held)
             _, watch = self._held[loop] = self._make(), _close_at_shutdown(weakref.ref(self))
             with suppress(StopIteration):
                 watch.asend(None).send(None)

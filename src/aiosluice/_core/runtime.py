@@ -6,7 +6,8 @@ import asyncio
 import contextvars
 import logging
 import os
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from time import monotonic
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
@@ -30,6 +31,22 @@ def spawn(work: Coroutine[Any, Any, T], *, inherit_context: bool = False) -> asy
     recorded the task or let go of a lock.
     """
     return asyncio.Task(work, context=None if inherit_context else contextvars.Context())
+
+
+def fulfil(work: Callable[[], T], future: Future[T]) -> None:
+    """Give a future the result or the error of `work`, unless it has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def drop_closed_loops(by_loop: dict[asyncio.AbstractEventLoop, T]) -> None:
+    """Other threads may change the dict meanwhile."""
+    for loop in list(by_loop):
+        if loop.is_closed():
+            by_loop.pop(loop, None)
 
 
 class ForkAware(Protocol):

@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from .._core.errors import NeverFits
-from .._core.limits import Limit
+from .._core.limits import Limit, largest_call
 from .._core.text import describe, figure
 from ..providers import Endpoint, Provider
 from ..providers._endpoints import CEILINGS, field_at
@@ -38,9 +38,9 @@ def too_many_tokens(
     """`ceiling` is that of all the choices together, and `field` is where a call sets it."""
     assert provider.tokens
     needed = provider.tokens.reserve(prompt, ceiling).get("tokens", 0)
-    ours = [limit for limit in own if limit.unit == "tokens" and _size(limit) == most]
+    ours = [limit for limit in own if limit.unit == "tokens" and largest_call(limit) == most]
     limits = ours or (limit for limit in provider.limits if limit.unit == "tokens")
-    lowest = min(limits, key=_size, default=None)
+    lowest = min(limits, key=largest_call, default=None)
     who = "your own limit" if ours else provider.name
     whom = " for each tenant" if lowest and "tenant" in lowest.scope else ""
     per = lowest.per if lowest and not lowest.burst else None
@@ -59,10 +59,6 @@ def too_many_tokens(
         needed=needed,
         limit=most,
     )
-
-
-def _size(limit: Limit) -> float:
-    return limit.burst or limit.limit
 
 
 def no_ceiling(

@@ -37,6 +37,11 @@ def json_object(body: bytes) -> Mapping[str, Any]:
     return first if isinstance(first, dict) else {}
 
 
+def quoted(facts: Mapping[str, Any], fault: str = "") -> str:
+    """A reply as messages show it, from `Failure.facts`. `fault` follows the status."""
+    return f"{facts['status']}{fault}: {facts['body'][:QUOTED]!r}"
+
+
 class Failure(NamedTuple):
     verdict: Verdict
     status: int | None = None  # None if no reply came
@@ -66,7 +71,7 @@ class Failure(NamedTuple):
         self, origin: Origin, grant: Grant, attempts: int, replayable: bool
     ) -> SluiceError:
         facts, name = self.facts(grant.quotas.scope.key), origin.provider.name
-        said = f"{self.status}: {facts['body'][:QUOTED]!r}"
+        said = quoted(facts)
         if self.verdict == "spent":
             advice = "Waiting will not help: add credit or budget."
             if _DAILY.search(facts["body"]):

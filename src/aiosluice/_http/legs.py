@@ -12,7 +12,7 @@ from .._limiter import Candidate, Grant
 from ..providers._replies import Reply, is_too_large
 from .attempt import Attempt
 from .call import Call
-from .failure import QUOTED, Failure, json_object
+from .failure import Failure, json_object, quoted
 
 R = TypeVar("R")
 
@@ -83,8 +83,8 @@ class Leg(Call[R]):
             body = await self._sender.peek(response, False)
             if is_too_large(Reply(status, headers, json_object(body))):
                 facts = Failure("answer", status, headers, body).facts(self.scope.key)
-                said = f"{self._origin.provider.name} answered {status}: {facts['body'][:QUOTED]!r}"
-                raise SluiceError(f"{said}.", **facts)
+                message = f"{self._origin.provider.name} answered {quoted(facts)}."
+                raise SluiceError(message, **facts)
 
     @property
     def was_sent(self) -> bool:

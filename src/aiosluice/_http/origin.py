@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from yarl import URL
 
-from .._core.limits import Limit
+from .._core.limits import Limit, largest_call
 from .._core.recent import Recent
 from .._core.runtime import log
 from .._limiter import LONGEST_PAUSE, LimiterOptions, Server, ServerLimiter, Status, next_rank
@@ -91,9 +91,7 @@ class Origin:
         )
         units = self.limiter.units
         self.default_amounts = units.overlay(units.defaults, rules.reserve(0, 0) if rules else {})
-        token_limits = [
-            limit.burst or limit.limit for limit in provider.limits if limit.unit == "tokens"
-        ]
+        token_limits = [largest_call(limit) for limit in provider.limits if limit.unit == "tokens"]
         self.most_tokens = min(token_limits, default=inf)
         windows = [limit.per for limit in provider.limits if limit.per]
         self.longest_window = min(max([60, *windows]), LONGEST_PAUSE)  # that a call outlasts
@@ -114,9 +112,8 @@ class Origin:
 
     def check_open(self, began_at: int) -> None:
         """Raise if it has been closed on the running loop since a call took this rank."""
-        if began_at < self._last_closed_at and began_at < self._closed_at.get(
-            get_running_loop(), 0
-        ):
+        on_any_loop = began_at < self._last_closed_at
+        if on_any_loop and began_at < self._closed_at.get(get_running_loop(), 0):
             raise closed()
 
     def count_was_lost(self) -> bool:

@@ -30,8 +30,9 @@ def poll_url(template: str, job_id: str) -> URL:
     return URL(escaped.join(parts), encoded=True)
 
 
-def _folded(statuses: Iterable[str | int]) -> list[str]:
-    return [str(status).casefold() for status in statuses]
+def is_one_of(status: str, statuses: Iterable[str | int]) -> bool:
+    """In any letter case."""
+    return status.casefold() in [str(each).casefold() for each in statuses]
 
 
 class Job:
@@ -66,9 +67,9 @@ class Job:
         if status is None or self.done:
             return status is not None
         self.document = document
-        if status.casefold() in _folded(self._rules.failed):
+        if is_one_of(status, self._rules.failed):
             self._fail(f"ended as {status!r}. See the error's `document`.")
-        elif status.casefold() not in _folded(self._rules.active):
+        elif not is_one_of(status, self._rules.active):
             self._over.set()
         return True
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from .._core import bridge
 from .._core.quota import Denied, Quota, Reservation
-from .._core.runtime import fork_aware
+from .._core.runtime import drop_closed_loops, fork_aware
 from ..stores import MemoryStore, SharedStore, Store
 from ..stores._batcher import Batcher, Offer, OfferResult
 from .local import give_back_all
@@ -166,9 +166,7 @@ class _SchedulersByLoop:
 
     def get(self, store: SharedStore, loop: AbstractEventLoop) -> Scheduler:
         if loop not in self._schedulers:
-            for other in list(self._schedulers):
-                if other.is_closed():
-                    self._schedulers.pop(other, None)
+            drop_closed_loops(self._schedulers)
             self._schedulers[loop] = SharedScheduler(store, loop)
         return self._schedulers[loop]
 

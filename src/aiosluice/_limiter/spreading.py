@@ -95,7 +95,7 @@ class WindowUse:
         self, tenant: Tenant, amount: float, headroom: float, now: float, *, has_backlog: bool
     ) -> float:
         """For how long a call is held, before it is looked at again. 0 if it may go."""
-        if len(self._light) == (tenant in self._light):  # there is no other light tenant
+        if self._light.keys() <= {tenant}:  # there is no other light tenant
             return 0
         limit, held = self.limit, self._held_by(tenant, now)
         if not (has_backlog or held > HEAVY * limit) or amount > LARGEST_HELD * limit:

@@ -11,7 +11,7 @@ from yarl import URL
 from .._core import jsontext
 from .._core.errors import RequestFailed
 from .._http import CallOptions
-from .._http.failure import QUOTED, Failure
+from .._http.failure import Failure, quoted
 from ..providers._headers import Headers
 from .keys import Identity
 
@@ -28,7 +28,7 @@ class Whole:
     def failure(self, name: str, fault: str = "") -> RequestFailed:
         """`name` is the provider's. `fault` says what is wrong, if the status does not."""
         facts = Failure("answer", self.status, self.headers, self.body).facts(self.key)
-        message = f"{name} answered {self.status}{fault}: {facts['body'][:QUOTED]!r}."
+        message = f"{name} answered {quoted(facts, fault)}."
         return RequestFailed(message, sent=True, **facts)
 
     def check(self, name: str) -> None:

@@ -12,6 +12,8 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
+from .._core.runtime import fulfil
+
 T = TypeVar("T")
 _Work = tuple[Callable[[], Any], Future[Any]]
 
@@ -39,13 +41,5 @@ class WorkerThread:
 
 def _serve(queue: SimpleQueue[_Work | None]) -> None:
     while work := queue.get():
-        _run(*work)
+        fulfil(*work)
         del work  # which may be all that keeps the `WorkerThread` from being collected
-
-
-def _run(function: Callable[[], T], future: Future[T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)

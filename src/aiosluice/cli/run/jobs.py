@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._jobs.job import field
+from ..._jobs.job import field, is_one_of
 from ...providers import Jobs, Provider
 from .replies import RawReply
 
@@ -23,7 +23,7 @@ def job_slots(provider: Provider) -> float | None:
 def active_job(document: Any, rules: Jobs) -> str | None:
     """The id of the job that a document shows to be active."""
     status = field(document, rules.status_field)
-    is_active = status and status.casefold() in (str(word).casefold() for word in rules.active)
+    is_active = status and is_one_of(status, rules.active)
     return field(document, rules.id_field) if is_active else None
 
 
@@ -31,7 +31,7 @@ def plain_job(reply: RawReply, provider: Provider) -> str | None:
     """The id of the job that a reply to a POST has plainly only begun."""
     rules = provider.jobs
     if job_id := active_job(reply.document, rules):
-        status = (field(reply.document, rules.status_field) or "").casefold()
-        if reply.status == 202 or job_slots(provider) is not None or status in ONLY_OF_JOBS:
+        only_of_jobs = is_one_of(field(reply.document, rules.status_field) or "", ONLY_OF_JOBS)
+        if reply.status == 202 or job_slots(provider) is not None or only_of_jobs:
             return job_id
     return None
