@@ -93,7 +93,7 @@ def hears(update, unit="requests", kind="server"):
             for quota in origin.limiter.quotas(Scope(KEY)).all
             if (quota.id.unit, quota.id.kind) == (unit, kind)
         ]
-        origin.limiter._scheduler(asyncio.get_running_loop()).counts.update(quota, update)
+        origin.limiter._scheduler().counts.update(quota, update)
 
     return step
 

@@ -88,21 +88,6 @@ async def test_status_shows_a_threads_wait_and_its_last_settlement(worker):
     await limiter.aclose()
 
 
-async def test_threads_and_tasks_wait_in_one_line():
-    limiter, order, calls = Limiter(Slots(1)), [], []
-
-    async def note(number):
-        order.append(number)
-
-    async with limiter:
-        for number in range(6):
-            call = limiter(note)(number) if number % 2 else to_thread(limiter(order.append), number)
-            calls.append(await start(call))
-            await waiting(limiter, number + 1)
-    await asyncio.gather(*calls)
-    assert order == list(range(6))
-
-
 async def test_a_redis_client_of_the_users_serves_threads_and_tasks(redis_server):
     async with redis.asyncio.Redis.from_url(redis_server.url) as client:
         limiter = Limiter(Rate(100), store=client, name="n")

@@ -216,10 +216,14 @@ async def test_replies_that_often_vary_do_not_lower_the_rate(longest):
         (Rate(1000, per=1, burst=1), 0.001, 0.001, 0.001),
     ],
 )
+@virtual
 async def test_a_booked_turn_keeps_its_distance_from_one_taken_late(rate, taken, due, goes):
-    turns, reservation = Turns(), Limiter(rate).reserve()._reservation
-    turns.note_taken(reservation, taken)
-    assert turns.put_off(reservation, due) == pytest.approx(goes)
+    limiter, granted, began = Limiter(rate), asyncio.Queue(), now()
+    turns = Turns(asyncio.get_running_loop(), lambda _: granted.put_nowait(now() - began))
+    await asyncio.sleep(taken)
+    turns.book(limiter.reserve()._reservation, -taken)
+    turns.book(limiter.reserve()._reservation, due - taken)
+    assert [await granted.get(), await granted.get()] == pytest.approx([taken, goes], abs=1e-5)
 
 
 # Shared stores keep their own clock, so these run in real time.

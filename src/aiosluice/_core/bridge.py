@@ -183,6 +183,15 @@ def is_running() -> bool:
     return isinstance(running_loop(), _Loop)
 
 
+def loop() -> asyncio.AbstractEventLoop:
+    """The loop of blocking callers. Once started, it runs until the process ends."""
+    return _home.loop or _home.start()
+
+
+def loop_if_started() -> asyncio.AbstractEventLoop | None:
+    return _home.loop
+
+
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Block until `work` is done. It sees the caller's context variables, but has no task.
 

@@ -157,6 +157,11 @@ class Reservation:
         self.excess: Reservation | None = None  # what it used above `counted`
         self.entries: Any = None  # the store's handle for what it wrote
 
+    @property
+    def begins_at_admission(self) -> bool:
+        """Whether its windows do. Those of an HTTP call wait for the request to leave."""
+        return any(quota.lifetime is not None for quota in self.quotas.windows)
+
     def so_far(self) -> Sequence[float]:
         """What it has been charged, excess included."""
         if self.excess is None:

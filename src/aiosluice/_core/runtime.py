@@ -55,9 +55,17 @@ class ForkAware(Protocol):
 
 
 fork_aware: WeakSet[ForkAware] = WeakSet()
+_forks = 0
+
+
+def forks() -> int:
+    """How many forks have led to this process."""
+    return _forks
 
 
 def _after_fork() -> None:
+    global _forks
+    _forks += 1
     for member in list(fork_aware):
         member.after_fork()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
@@ -15,10 +14,10 @@ from .._core.quota import Quotas
 from .._core.runtime import log
 from ..stores import MemoryStore, Store
 from .local import Pace, pacer
-from .messages import explain, never_fits, too_long
+from .messages import explain, never_fits, stopped_loop, too_long
 from .quotas import QuotaCache, Server
 from .scheduler import Scheduler
-from .schedulers import memory_scheduler, scheduler_of, schedulers_of
+from .schedulers import scheduler_of
 from .status import Status, report
 from .units import Units
 from .waiter import QueueLimit, Terms, TurnedAway
@@ -79,7 +78,7 @@ class BaseLimiter:
         self._units = Units(name, (*limits, *own), server_units)
         self._apply(limits, own)
         self._take = store.take if isinstance(store, MemoryStore) else None  # answers at once
-        self._memory_scheduler = memory_scheduler(store) if isinstance(store, MemoryStore) else None
+        self._memory_scheduler = scheduler_of(store) if isinstance(store, MemoryStore) else None
 
     async def status(self) -> Status:
         """Each limit's use, who waits on it and for about how long."""
@@ -87,7 +86,7 @@ class BaseLimiter:
 
     async def aclose(self) -> None:
         """Hand a shared store its last settlements, and disconnect if nobody else is using it."""
-        await self._scheduler(get_running_loop()).flush()
+        await self._scheduler().flush()
 
     def __repr__(self) -> str:
         return f"<Limiter {self._name!r}: {'; '.join(map(str, self._limits))}>"
@@ -116,14 +115,13 @@ class BaseLimiter:
         old = self._quotas.terms
         self._apply(limits, own)
         old.renew = self._current_quotas
-        for scheduler in schedulers_of(self._store):
-            scheduler.follow(old)
+        self._scheduler().follow(old)
 
     def _current_quotas(self, scope: Scope) -> Quotas:
         return self._quotas.get(scope)
 
-    def _scheduler(self, loop: AbstractEventLoop) -> Scheduler:
-        return self._memory_scheduler or scheduler_of(self._store, loop)
+    def _scheduler(self) -> Scheduler:
+        return self._memory_scheduler or scheduler_of(self._store)
 
     def _error(self, outcome: TurnedAway, max_wait: float | None) -> SluiceError:
         reason, reservation, denied, wait = outcome
@@ -134,6 +132,8 @@ class BaseLimiter:
         if reason == "outage":
             why = f"{self._name} has refused or failed every call for a long time"
             return too_long(why, wait, max_wait)
+        if reason == "stopped_loop":
+            return stopped_loop(explain(denied))
         full = self._max_queue if reason == "max_queue" else None
         return too_long(explain(denied), wait, max_wait, max_queue=full)
 

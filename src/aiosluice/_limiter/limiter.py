@@ -52,7 +52,7 @@ class Permit:
         if self._state != _NEW:
             raise RuntimeError("a permit serves one call: reserve another")
         limiter, reservation, loop = self._limiter, self._reservation, get_running_loop()
-        scheduler = self._scheduler = limiter._memory_scheduler or limiter._scheduler(loop)
+        scheduler = self._scheduler = limiter._memory_scheduler or limiter._scheduler()
         take, now, quotas = limiter._take, loop.time(), reservation.quotas
         tenant = quotas.tenant
         if (

@@ -47,6 +47,14 @@ def too_long(
     return WaitTooLong(message, retry_after=retry_after)
 
 
+def stopped_loop(why: str) -> WaitTooLong:
+    return WaitTooLong(
+        f"{why}, and this sync call has stopped an event loop, whose own calls cannot end "
+        "meanwhile. Make it through asyncio.to_thread, or give a max_wait to wait longer.",
+        retry_after=1.0,
+    )
+
+
 def _describe(quota: Quota, limit: float) -> str:
     return describe(limit, quota.id.unit, quota.per) + _whose(quota)
 

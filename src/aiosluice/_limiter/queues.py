@@ -19,13 +19,22 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
+from typing import NamedTuple
 
-from .._core.quota import Denied, Quota
+from .._core.quota import Denied, MeterId, Quota
 from .waiter import Block, Lane, Waiter
 
 # An order is a sum. Each of these outweighs any sum of those before it.
 _RANK, STEP, LAST, _BACKGROUND = 1 << 48, 1 << 112, 1 << 400, 1 << 401
 _serial = count().__next__
+
+
+class HeldBack(NamedTuple):
+    """The calls that one meter holds back."""
+
+    waiting: int
+    wait: float  # about how long the last of them has left
+    denied: Denied
 
 
 class _Queue:
@@ -85,6 +94,7 @@ class _Queue:
 class Queues:
     def __init__(self) -> None:
         self.blocks: dict[Hashable, Block] = {}  # by the key of their quota
+        self.due: list[tuple[float, int, Block]] = []  # a heap; lifted blocks linger in it
         self._root = _Queue()
         self.may_be_ready: Collection[int] = self._root.members  # if empty, `first` gives None
         self._lanes: dict[Hashable, Lane] = {}
@@ -151,8 +161,16 @@ class Queues:
                 return member
         return None
 
-    def lanes(self) -> list[Lane]:
-        return list(self._lanes.values())
+    def backlogs(self, budget: str, now: float) -> dict[MeterId, HeldBack]:
+        found: dict[MeterId, HeldBack] = {}
+        for lane in list(self._lanes.values()):
+            block = self.block_on(lane.last) or lane.block
+            if block and lane.last.reservation.quotas.budget == budget:
+                waiting, wait, _ = found.get(block.denied.quota.id, (0, 0.0, None))
+                waiting += lane.joined - lane.left
+                wait = max(wait, block.wait_for(lane.last, now)[1])
+                found[block.denied.quota.id] = HeldBack(waiting, wait, block.denied)
+        return found
 
     def first(self) -> Waiter | None:
         """The earliest waiter that no block holds back."""
@@ -173,6 +191,17 @@ class Queues:
     def lift(self, block: Block) -> None:
         if self.holds(block):
             self._unblock(block.denied.quota)
+
+    def lift_at(self, time: float, block: Block) -> None:
+        due = self.due
+        if len(due) > 2 * len(self.blocks) + 64:
+            due[:] = [entry for entry in due if self.holds(entry[2])]
+            heapify(due)
+        heappush(due, (time, _serial(), block))  # the number keeps blocks from being compared
+
+    def lift_due(self, now: float) -> None:
+        while self.due and self.due[0][0] <= now:
+            self.lift(heappop(self.due)[2])
 
     def _unblock(self, quota: Quota) -> None:
         del self.blocks[quota.key]

@@ -5,6 +5,7 @@ quota that was short. The block holds back that waiter and all later ones for th
 nobody else. It is lifted at the time that the store gave, or sooner if something is freed.
 A waiter that several quotas deny in turn also gets a claim on them: see `starvation.py`.
 "Earliest" is by arrival, except among tenants: see `tenants.py`.
+A grant for a waiter on another event loop may be taken back: see `handover.py`.
 
     join ─> queued ─> offered ─> granted
              │  ^        │
@@ -15,44 +16,38 @@ A waiter that several quotas deny in turn also gets a claim on them: see `starva
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from asyncio import AbstractEventLoop
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from heapq import heapify, heappop, heappush
 from math import inf
 from threading import RLock
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._core import bridge
 from .._core.quota import Denied, MeterId, Quota, Reservation
-from .._core.runtime import clock, fork_aware
+from .._core.runtime import clock, fork_aware, running_loop
 from ..stores._base import Counts
 from .alarm import Alarm
 from .contests import Charge
+from .handover import Handovers
 from .local import take_all
-from .queues import Queues
+from .queues import HeldBack, Queues
 from .shedding import Shedding, turned_away
 from .starvation import Claim
 from .tenants import Tenants
-from .waiter import LONGEST_PAUSE, Admission, Block, Terms, TurnedAway, Waiter, next_rank
+from .waiter import FRONT, Admission, Terms, TurnedAway, Waiter
 
 GRACE = 1.0  # a shared store gets this long to answer at all, however short `max_wait` is
 
 
-class HeldBack(NamedTuple):
-    """The calls that one meter holds back."""
-
-    waiting: int
-    wait: float  # about how long the last of them has left
-    denied: Denied
-
-
 class Scheduler(ABC):
-    """Any thread may call the public methods.
+    """One for each store, shared by all threads and loops. Any may call the public methods.
 
     Invariants, whenever no change is in progress:
     - A waiter is in `waiters` exactly while it is in `_queues`.
     - A waiter has a `line` exactly while `_tenants` orders it.
-    - Every block belongs to a waiter, and has an entry in `_due`.
-    - While anyone waits, the alarm is set no later than the first entry of `_due`.
+    - Every block belongs to a waiter, and has a time at which it is lifted.
+    - While anyone waits, the alarm is set no later than the first of those times.
     """
 
     def __init__(self, counts: Counts) -> None:
@@ -64,10 +59,9 @@ class Scheduler(ABC):
         """Begin with nobody in line."""
         self.waiters: set[Waiter] = set()  # others only ask whether it is empty
         self._queues = Queues()
-        self._due: list[tuple[float, int, Block]] = []  # a heap; lifted blocks linger in it
-        self._unchecked: deque[Waiter] = deque()  # those that joined with no block in their way
         self._tenants = Tenants(self._queues, self._move)
-        self._shedding = Shedding(self._finish)
+        self._shedding = Shedding(self.waiters, self._queues, self._finish)
+        self._handovers = Handovers(lambda loop: self._change(self._pick_up, loop))
         self._alarm = Alarm(lambda: self.wake(()))
         self._lock = RLock()
         self._changing = False
@@ -88,7 +82,9 @@ class Scheduler(ABC):
 
     def join(self, waiter: Waiter) -> None:
         """Put a waiter in line, with its call's other candidates. Each one's future will answer."""
-        self._change(self._join, waiter)
+        if bridge.stops_a_loop():  # which holds up all that loop's calls for as long as it waits
+            waiter.rank = FRONT
+        self._change(self._join, waiter.with_candidates())
 
     def leave(self, waiter: Waiter) -> None:
         """The call has stopped awaiting its future. Any grant that it missed is given back."""
@@ -119,16 +115,8 @@ class Scheduler(ABC):
 
     def backlogs(self, budget: str) -> dict[MeterId, HeldBack]:
         """The waiting calls of one budget, by the meter that holds them back."""
-        found: dict[MeterId, HeldBack] = {}
         with self._lock:
-            for lane in self._queues.lanes():
-                block = self._queues.block_on(lane.last) or lane.block
-                if block and lane.last.reservation.quotas.budget == budget:
-                    waiting, wait, _ = found.get(block.denied.quota.id, (0, 0.0, None))
-                    waiting += lane.joined - lane.left
-                    wait = max(wait, block.wait_for(lane.last, clock())[1])
-                    found[block.denied.quota.id] = HeldBack(waiting, wait, block.denied)
-        return found
+            return self._queues.backlogs(budget, clock())
 
     # What differs between a store in memory and a shared one.
 
@@ -161,19 +149,22 @@ class Scheduler(ABC):
         with self._lock:
             if self._changing:
                 return self._next_changes.append((step, arguments))
-            self._changing = True
+            self._changing, queues, handovers = True, self._queues, self._handovers
             try:
                 while True:
                     now = self._now = clock()
-                    while self._due and self._due[0][0] <= now:
-                        self._queues.lift(heappop(self._due)[2])
+                    if queues.due and queues.due[0][0] <= now:
+                        queues.lift_due(now)
+                    for waiter in handovers.overdue(now) if now >= handovers.due else ():
+                        self._give_back(waiter)
                     step(*arguments)
-                    if self._queues.may_be_ready or self._unchecked:
+                    if queues.may_be_ready or self._shedding.unchecked:
                         self._serve()
                     if self.waiters:
-                        self._alarm.set(self._due[0][0] if self._due else inf, now)
+                        due = queues.due[0][0] if queues.due else inf
+                        self._alarm.set(min(due, handovers.due), now)
                     else:
-                        self._due.clear()
+                        queues.due.clear()
                         self._alarm.clear()
                     if not self._next_changes:
                         return None
@@ -183,8 +174,8 @@ class Scheduler(ABC):
 
     # The steps of a waiter's life, in order.
 
-    def _join(self, first: Waiter) -> None:
-        waiters, loop = first.with_candidates(), first.future.get_loop()
+    def _join(self, waiters: Sequence[Waiter]) -> None:
+        loop = waiters[0].future.get_loop()
         self._alarm.include(loop)
         for waiter in waiters:
             self._enqueue(waiter)
@@ -198,14 +189,16 @@ class Scheduler(ABC):
         """Turn a newly queued waiter away, if it is already known that it cannot be served."""
         if oversized := waiter.reservation.oversized():  # it need not wait its turn to fail
             self._deny(waiter, oversized)
-        elif not self._shed_if_blocked(waiter):
-            self._unchecked.append(waiter)
+        elif not self._shedding.check(waiter, self._now):
+            self._shedding.unchecked.append(waiter)
 
     def _next_offer(self) -> Waiter | None:
         """The next waiter for the store: priced, and with its local limits taken."""
         while waiter := self._queues.first():
             if waiter.future.done():  # cancelled, and its task has yet to call `leave`
                 self._finish(waiter, None)
+            elif self._handovers.pending and self._handovers.has_stopped(waiter, self._now):
+                self._hand_over(waiter)
             elif waiter.price and (error := waiter.reprice()):
                 self._finish(waiter, error)
             elif waiter.line and (denied := self._tenants.hold(waiter, self._now)):
@@ -221,13 +214,17 @@ class Scheduler(ABC):
             limit.confirm()
         if waiter.line:
             self._tenants.note_grant(waiter, self._now)
-        if waiter.candidates and waiter in self.waiters:
-            for other in waiter.candidates:
+        waiter.granted = True
+        if waiter not in self.waiters:
+            self._give_back(waiter)
+        elif waiter.future.get_loop() is not running_loop():
+            self._hand_over(waiter)
+        else:
+            for other in waiter.candidates or ():
                 if other is not waiter:
                     self._finish(other, None)
-        waiter.granted = self._finish(waiter, waiter.reservation)
-        if not waiter.granted:
-            self._give_back(waiter)
+            if not self._finish(waiter, waiter.reservation):
+                self._give_back(waiter)
 
     def _deny(self, waiter: Waiter, denied: Denied) -> None:
         if denied.cause == "never":
@@ -247,14 +244,14 @@ class Scheduler(ABC):
         block = self._queues.block(waiter, denied, now)
         if claim:
             self._set_claim(waiter, claim)
-        self._shed_if_blocked(waiter)
+        self._shedding.check(waiter, now)
         if block is None or waiter not in self.waiters:
             return
-        until_long = self._shedding.log_if_long(waiter, block, now)
-        self._lift_at(now + min(denied.wait, until_long, self._longest_block(denied)), block)
+        look_again = self._shedding.watch(waiter, block, now)
+        self._queues.lift_at(now + min(denied.wait, look_again, self._longest_block(denied)), block)
         if denied.cause == "server" and block.ends > max(now, waiter.lane.paused_until + 0.1):
             waiter.lane.paused_until = block.ends
-            self._shed_for_pause(quota, block.ends)
+            self._shedding.check_pause(quota, block.ends, now)
 
     def _drop_claim(self, waiter: Waiter, but: Sequence[Quota] = ()) -> None:
         """Wake those that the claim held back, but for the quotas that will be claimed again."""
@@ -262,38 +259,28 @@ class Scheduler(ABC):
         self._unblock([quota for quota in waiter.claim.quotas if quota not in but])
         self._set_claim(waiter, None)
 
-    def _lift_at(self, time: float, block: Block) -> None:
-        due = self._due
-        if len(due) > 2 * len(self._queues.blocks) + 64:
-            due[:] = [entry for entry in due if self._queues.holds(entry[2])]
-            heapify(due)
-        heappush(due, (time, next_rank(), block))  # the number keeps blocks from being compared
+    # Waiters on other loops.
+
+    def _hand_over(self, waiter: Waiter) -> None:
+        """Take a call out of line until its loop runs."""
+        candidates = [each for each in waiter.with_candidates() if each in self.waiters]
+        for each in candidates:
+            self._finish(each, None)
+        if not self._handovers.send(waiter, candidates, self._now):
+            self._give_back(waiter)
+
+    def _pick_up(self, loop: AbstractEventLoop) -> None:
+        for waiter, candidates in self._handovers.pick_up(loop, self._now).items():
+            if waiter.granted:
+                if waiter.reservation.begins_at_admission:
+                    self.counts.start(waiter.reservation, add_margin=True)
+                waiter.resume(waiter.reservation)
+            else:
+                for each in candidates:
+                    each.wait_again()
+                self._join(candidates)
 
     # Turning waiters away.
-
-    def _shed_if_blocked(self, waiter: Waiter) -> bool:
-        """Turn a blocked call away if it may not go on waiting. False if nothing blocks it."""
-        if waiter not in self.waiters:
-            return True
-        block = self._queues.block_on(waiter)
-        if block:
-            self._shedding.check(waiter, block, self._now)
-        return block is not None
-
-    def _shed_for_pause(self, quota: Quota, ends: float) -> None:
-        """A new pause may make the wait too long for calls that were allowed to wait before."""
-        if ends - self._now > LONGEST_PAUSE:  # too long even for those that have no deadline
-            at_risk = self._queues.needing(quota)
-        else:
-            at_risk = self._queues.due_before(quota, ends)
-        for waiter in at_risk:
-            self._shed_if_blocked(waiter)
-
-    def _shed_new(self) -> None:
-        """Shed among those that joined unblocked, up to the first that may yet be offered."""
-        unchecked = self._unchecked
-        while unchecked and (unchecked[0].allowed_to_wait or self._shed_if_blocked(unchecked[0])):
-            unchecked.popleft()
 
     def _time_out(self, waiter: Waiter, overdue: bool) -> None:
         self.wake(())  # room that frees up at the deadline is still in time
@@ -301,7 +288,7 @@ class Scheduler(ABC):
 
     def _expire(self, waiter: Waiter, overdue: bool) -> None:
         """Its `max_wait` is over. If a shared store has yet to answer, it gets `GRACE` more."""
-        if self._shed_if_blocked(waiter) or waiter.allowed_to_wait or overdue:
+        if self._shedding.check(waiter, self._now) or waiter.allowed_to_wait or overdue:
             self._finish(waiter, turned_away(waiter, "max_wait", self._now))
         else:
             waiter.timer = waiter.future.get_loop().call_later(GRACE, self._time_out, waiter, True)
@@ -315,11 +302,13 @@ class Scheduler(ABC):
 
     def _leave(self, waiter: Waiter) -> None:
         self._finish(waiter, None)
-        if waiter.granted:
-            waiter.granted = False
-            self._give_back(waiter)
+        self._handovers.forget(waiter)
+        self._give_back(waiter)
 
     def _give_back(self, waiter: Waiter) -> None:
+        if not waiter.granted:
+            return
+        waiter.granted = False
         self.counts.cancel(waiter.reservation)
         for limit in waiter.local:
             limit.release()

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from .._core import bridge
 from .._core.quota import Denied, Quota, Reservation
-from .._core.runtime import drop_closed_loops, fork_aware
+from .._core.runtime import forks
 from ..stores import MemoryStore, SharedStore, Store
-from ..stores._batcher import Batcher, Offer, OfferResult
+from ..stores._batcher import Offer, OfferResult
+from ..stores._batchers import Batchers
 from .local import give_back_all
 from .scheduler import Scheduler
 from .starvation import Claim
-from .waiter import FRONT, Waiter
+from .waiter import Waiter
 
 POLL = 0.04  # seconds between questions to a shared store about a meter that calls wait on
 # With many blocked meters, each adds this many seconds, so that the store's load stays bounded.
@@ -22,20 +21,9 @@ POLL_PER_OPEN_WAIT = 0.0005  # a slot or a refund may come at any moment
 
 
 class MemoryScheduler(Scheduler):
-    """One for each store, shared by all threads and loops."""
-
     def __init__(self, store: MemoryStore) -> None:
         super().__init__(store)
         self._store = store
-
-    def join(self, waiter: Waiter) -> None:
-        """A call that blocks an event loop goes first.
-
-        That loop's own waiters could take all the room, and would hold it for as long as it waits.
-        """
-        if bridge.stops_a_loop():
-            waiter.rank = FRONT
-        super().join(waiter)
 
     def _serve(self) -> None:
         while waiter := self._next_offer():
@@ -44,7 +32,7 @@ class MemoryScheduler(Scheduler):
                 self._deny(waiter, denied)
             else:
                 self._grant(waiter)
-        self._shed_new()
+        self._shedding.check_new(self._now)
 
     def _set_claim(self, waiter: Waiter, claim: Claim | None) -> None:
         super()._set_claim(waiter, claim)
@@ -53,33 +41,33 @@ class MemoryScheduler(Scheduler):
 
 
 class SharedScheduler(Scheduler):
-    """One for each store and event loop. Its batcher fetches offers and brings back decisions.
+    """Its batcher fetches offers and brings back decisions.
 
     While a waiter is with the batcher, all its call's candidates are hidden in the queues. Its
     claim goes to the store with each offer.
     """
 
-    def __init__(self, store: SharedStore, loop: AbstractEventLoop) -> None:
-        self._batcher = Batcher(store, loop, self)
+    def __init__(self, store: SharedStore) -> None:
+        self._batchers = Batchers(store, self)
         self._offered: dict[Reservation, Waiter] = {}
         self._freed: set[Hashable] = set()  # meters woken since the last offers were collected
         self.poll_interval = POLL
-        super().__init__(self._batcher.counts)
-
-    def join(self, waiter: Waiter) -> None:
-        self._batcher.take_over()
-        super().join(waiter)
+        super().__init__(self._batchers.outbox)
 
     async def flush(self) -> None:
-        await self._batcher.flush()
+        await self._batchers.flush()
+
+    def _join(self, waiters: Sequence[Waiter]) -> None:
+        self._batchers.wake()  # even if they are blocked, as the batcher may have to change loops
+        super()._join(waiters)
 
     def _is_offered(self, waiter: Waiter) -> bool:
         return any(each.reservation in self._offered for each in waiter.with_candidates())
 
     def _serve(self) -> None:
-        self._shed_new()
+        self._shedding.check_new(self._now)
         if self._queues.first():
-            self._batcher.wake()
+            self._batchers.wake()
 
     def _unblock(self, quotas: Iterable[Quota]) -> None:
         super()._unblock(quotas := tuple(quotas))
@@ -156,42 +144,14 @@ class SharedScheduler(Scheduler):
                 self._finish(waiter, error())
 
 
-class _SchedulersByLoop:
-    def __init__(self) -> None:
-        self.after_fork()
-        fork_aware.add(self)
-
-    def after_fork(self) -> None:
-        self._schedulers: dict[AbstractEventLoop, Scheduler] = {}
-
-    def get(self, store: SharedStore, loop: AbstractEventLoop) -> Scheduler:
-        if loop not in self._schedulers:
-            drop_closed_loops(self._schedulers)
-            self._schedulers[loop] = SharedScheduler(store, loop)
-        return self._schedulers[loop]
-
-    def all(self) -> list[Scheduler]:
-        return [each for loop, each in list(self._schedulers.items()) if not loop.is_closed()]
-
-
-def schedulers_of(store: Store) -> list[Scheduler]:
-    """Those of every loop."""
+def scheduler_of(store: Store) -> Scheduler:
     if isinstance(store, MemoryStore):
-        return [memory_scheduler(store)]
-    return store.in_process(_SchedulersByLoop, _SchedulersByLoop).all()
-
-
-def scheduler_of(store: Store, loop: AbstractEventLoop) -> Scheduler:
-    if isinstance(store, MemoryStore):
-        return memory_scheduler(store)
+        return store.in_process(Scheduler, lambda: MemoryScheduler(store))
     assert isinstance(store, SharedStore)
-    return store.in_process(_SchedulersByLoop, _SchedulersByLoop).get(store, loop)
+    # A forked child has its own, so that closing a permit of its parent's has no effect.
+    return store.in_process((Scheduler, forks()), lambda: SharedScheduler(store))
 
 
 async def flush(store: Store) -> None:
-    """Hand a shared store what this loop has yet to tell it."""
-    await scheduler_of(store, get_running_loop()).flush()
-
-
-def memory_scheduler(store: MemoryStore) -> Scheduler:
-    return store.in_process(MemoryScheduler, lambda: MemoryScheduler(store))
+    """Hand a shared store what this process has yet to tell it."""
+    await scheduler_of(store).flush()

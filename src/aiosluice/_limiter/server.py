@@ -96,7 +96,7 @@ class ServerLimiter(BaseLimiter):
     # The steps of `acquire`, which `race.py` takes for several demands at once.
 
     def scheduler(self) -> Scheduler:
-        return self._scheduler(get_running_loop())
+        return self._scheduler()
 
     def take_now(self, demand: Demand) -> Grant | None:
         """Take a demand without queueing it, if the store can tell at once that it fits."""
@@ -141,7 +141,7 @@ class ServerLimiter(BaseLimiter):
     def end_wait(self, waiter: Waiter, *, has_grant: bool) -> None:
         self._waits.discard(waiter.future)
         if not has_grant:
-            self._scheduler(waiter.future.get_loop()).leave(waiter)
+            self._scheduler().leave(waiter)
 
     def note_accepted(self, grant: Grant) -> Learner | None:
         """Gives the learner to tell, unless the declared limits have been right so far."""
@@ -196,13 +196,13 @@ class ServerLimiter(BaseLimiter):
         return self._quotas.get(scope)
 
     def put(self, quota: Quota, entry: Entry) -> None:
-        scheduler = self._scheduler(get_running_loop())
+        scheduler = self._scheduler()
         scheduler.counts.put(quota, entry)
         if scheduler.waiters and not entry.amount:
             scheduler.wake((quota,))
 
     async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
-        return await self._scheduler(get_running_loop()).counts.read(quotas)
+        return await self._scheduler().counts.read(quotas)
 
     def read_now(self, quotas: Sequence[Quota]) -> list[MeterState] | None:
         """As `read`, for use in a `Price`. None if the store cannot answer at once."""

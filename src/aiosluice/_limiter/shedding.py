@@ -1,17 +1,19 @@
-"""Who may go on waiting: `max_wait`, `max_queue`, and pauses that last too long."""
+"""Who may go on waiting: `max_wait`, `max_queue`, long pauses, and calls that stop a loop."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Set
 from math import inf
-from typing import Literal
 
+from .._core.quota import Quota
 from .._core.runtime import log
 from .messages import explain
-from .waiter import LONGEST_PAUSE, Block, TurnedAway, Waiter
+from .queues import Queues
+from .waiter import FRONT, LONGEST_PAUSE, Block, Reason, TurnedAway, Waiter
 
 LONG_WAIT = 10.0  # worth a line in the log
+STUCK_AFTER = 60.0  # seconds, beyond any window that the call waits for
 
 
 class Crowd:
@@ -61,16 +63,23 @@ class Crowd:
 
 
 class Shedding:
-    """`finish` takes a waiter out of line, with this outcome."""
+    """A part of the scheduler, under its lock. `finish` takes one of its `waiters` out of line."""
 
-    def __init__(self, finish: Callable[[Waiter, TurnedAway], object]) -> None:
-        self._finish = finish
+    def __init__(
+        self, waiters: Set[Waiter], queues: Queues, finish: Callable[[Waiter, TurnedAway], object]
+    ) -> None:
+        self.unchecked: deque[Waiter] = deque()  # those that joined with no block in their way
+        self._waiters, self._queues, self._finish = waiters, queues, finish
         # Those allowed to wait under a queue limit, by budget and by whether in the background.
         self._crowds: defaultdict[tuple[str, bool], Crowd] = defaultdict(Crowd)
         self._logged_at = -inf
 
-    def check(self, waiter: Waiter, block: Block, now: float) -> None:
-        """Turn a blocked call away if it is sure to wait too long, or if too many wait already."""
+    def check(self, waiter: Waiter, now: float) -> bool:
+        """Turn a blocked call away if it may not go on waiting. False if nothing blocks it."""
+        if waiter not in self._waiters:
+            return True
+        if not (block := self._queues.block_on(waiter)):
+            return False
         waiter.lane.block = block
         if waiter.max_wait is None:
             hopeless = block.ends - now > LONGEST_PAUSE and block.denied.cause == "server"
@@ -79,10 +88,28 @@ class Shedding:
             hopeless = left <= 0 or block.wait_for(waiter, now)[0] > left
         if hopeless:
             self._finish(waiter, turned_away(waiter, "max_wait", now))
+        elif waiter.rank == FRONT and now >= _stuck_at(waiter, block):
+            self._finish(waiter, turned_away(waiter, "stopped_loop", now))
         elif waiter.allowed_to_wait or not waiter.queue_limit or self._find_place(waiter, now):
             waiter.allowed_to_wait = True
         else:
             self._finish(waiter, turned_away(waiter, "max_queue", now))
+        return True
+
+    def check_new(self, now: float) -> None:
+        """Check those that joined unblocked, up to the first that may yet be offered."""
+        unchecked = self.unchecked
+        while unchecked and (unchecked[0].allowed_to_wait or self.check(unchecked[0], now)):
+            unchecked.popleft()
+
+    def check_pause(self, quota: Quota, ends: float, now: float) -> None:
+        """A new pause may make the wait too long for calls that were allowed to wait before."""
+        if ends - now > LONGEST_PAUSE:  # too long even for those that have no deadline
+            at_risk = self._queues.needing(quota)
+        else:
+            at_risk = self._queues.due_before(quota, ends)
+        for waiter in at_risk:
+            self.check(waiter, now)
 
     def _find_place(self, waiter: Waiter, now: float) -> bool:
         assert waiter.queue_limit
@@ -99,7 +126,12 @@ class Shedding:
         if (limit := waiter.queue_limit) and waiter.allowed_to_wait:
             self._crowds[limit.budget, waiter.lane.background].remove(waiter)
 
-    def log_if_long(self, waiter: Waiter, block: Block, now: float) -> float:
+    def watch(self, waiter: Waiter, block: Block, now: float) -> float:
+        """Gives the time after which a denied waiter must be looked at again."""
+        stuck_at = _stuck_at(waiter, block) if waiter.rank == FRONT else inf
+        return min(self._log_if_long(waiter, block, now), stuck_at - now)
+
+    def _log_if_long(self, waiter: Waiter, block: Block, now: float) -> float:
         """Log a long wait, once for each lane. Gives the time until this one becomes long."""
         if waiter.lane.logged:
             return inf
@@ -115,7 +147,14 @@ class Shedding:
         return inf
 
 
-def turned_away(waiter: Waiter, reason: Literal["max_wait", "max_queue"], now: float) -> TurnedAway:
+def _stuck_at(waiter: Waiter, block: Block) -> float:
+    """When a call that has stopped a loop is taken to be waiting for that loop's own calls."""
+    if waiter.max_wait is not None or block.denied.cause == "server":
+        return inf
+    return waiter.since + (block.denied.quota.per or 0) + STUCK_AFTER
+
+
+def turned_away(waiter: Waiter, reason: Reason, now: float) -> TurnedAway:
     if block := waiter.lane.block:
         return TurnedAway(reason, waiter.reservation, block.denied, block.wait_for(waiter, now)[1])
     return TurnedAway(reason, waiter.reservation, None, inf)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from asyncio import get_running_loop, sleep
+from asyncio import sleep
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import FrozenInstanceError, astuple, dataclass, replace
 from itertools import chain, islice
@@ -19,8 +19,8 @@ from .._core.quota import MeterId
 from .._core.text import describe, escape, figure
 from ..stores import SharedStore, Store
 from .local import LocalLimit
-from .scheduler import HeldBack
-from .schedulers import scheduler_of, schedulers_of
+from .queues import HeldBack
+from .schedulers import scheduler_of
 
 SHOWN = 20  # limits printed; the record holds all
 SERVER_UNIT = "allowance"  # the `unit` of the server meter's row
@@ -131,8 +131,9 @@ async def report(
                 size = effective_limit(limit.limit, limit.assumed, state.learned.announced)
                 rows[state.id] = _row(state, size)
 
-    await scheduler_of(store, get_running_loop()).counts.scan(budget, add)
-    for id, backlog in chain(*(each.backlogs(budget).items() for each in schedulers_of(store))):
+    scheduler = scheduler_of(store)
+    await scheduler.counts.scan(budget, add)
+    for id, backlog in scheduler.backlogs(budget).items():
         if isinstance(backlog.denied.quota.meter, LocalLimit):  # which must be full
             rows[id] = _row(MeterState(id, backlog.denied.limit), backlog.denied.limit)
         elif id not in rows:
@@ -154,7 +155,7 @@ async def survey(store: SharedStore) -> list[Status]:
         for state in states:
             budgets.setdefault(state.id.budget, {})[state.id] = _row(state, state.limit)
 
-    await scheduler_of(store, get_running_loop()).counts.scan(None, add)
+    await scheduler_of(store).counts.scan(None, add)
     statuses = [await _status(name, budgets[name].values()) for name in sorted(budgets)]
     return [status for status in statuses if status.limits]
 

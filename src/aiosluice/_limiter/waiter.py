@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from asyncio import Future, TimerHandle
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from math import inf
@@ -19,6 +20,7 @@ from .starvation import Claim, Starvation
 LONGEST_PAUSE = 900.0  # to wait out a longer order from the server, a call must set `max_wait`
 
 Price = Callable[[], Sequence[float]]
+Reason = Literal["never_fits", "max_wait", "max_queue", "outage", "stopped_loop"]
 
 next_rank = count(1).__next__  # the order of arrival
 FRONT = next_rank()  # ahead of every other call, whichever its tenant
@@ -27,7 +29,7 @@ FRONT = next_rank()  # ahead of every other call, whichever its tenant
 class TurnedAway(NamedTuple):
     """Why a call was not admitted. The limiter puts it into words."""
 
-    reason: Literal["never_fits", "max_wait", "max_queue", "outage"]
+    reason: Reason
     reservation: Reservation
     denied: Denied | None  # None if the store has not answered
     wait: float  # the likely wait that was left
@@ -159,16 +161,21 @@ class Waiter:
             return None
         return self.starvation.note(denied, self.reservation, now)
 
+    def wait_again(self) -> None:
+        """Forget any grant that was taken back. `max_queue` has had its say."""
+        self.reservation.counted, self.charge = self.reservation.reserved, None
+        self.queue_limit = None
+
     def resume(self, outcome: Admission | Exception | None) -> bool:
-        """Stop its timer and give the call any outcome. False if the call is not listening."""
+        """Stop its timer and give the call any outcome. True if the call has it now."""
         future = self.future
         if (loop := future.get_loop()) is not running_loop():
-            listening = not future.done()  # once the outcome is sent, it may complete the future
-            try:
-                loop.call_soon_threadsafe(self.resume, outcome)
-            except RuntimeError:  # its loop has closed
-                return False
-            return listening
+            with suppress(RuntimeError):  # its loop has closed
+                if outcome is not None:
+                    loop.call_soon_threadsafe(self.resume, outcome)
+                elif self.timer:
+                    loop.call_soon_threadsafe(self.timer.cancel)
+            return False
         if self.timer:
             self.timer.cancel()
         if outcome is None or future.done():

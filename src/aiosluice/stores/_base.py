@@ -37,7 +37,7 @@ class Counts(ABC):
 
     @abstractmethod
     def start(self, reservation: Reservation, add_margin: bool) -> None:
-        """Begin the windows of a reservation's pinned entries."""
+        """Begin a reservation's windows now, whether its entries are pinned or have begun."""
 
     def settle(self, reservation: Reservation, used: Sequence[float]) -> None:
         """Lower the entries to `used`. What is above them is charged from now."""
@@ -171,7 +171,7 @@ class SharedStore(Store):
         super().__init__()
         self.lease = lease
         self.patience = patience
-        self.generation: Hashable = None  # as any loop of this process last saw it
+        self.generation: Hashable = None  # as this process last saw it
 
     def meter(self, id: MeterId) -> str:
         return meter_name(id)

@@ -6,15 +6,13 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from math import inf
-from threading import local
 from time import monotonic
 from typing import Literal, NamedTuple, Protocol
 
-from .._core import bridge
 from .._core.errors import StoreUnavailable
 from .._core.meter import MeterState
 from .._core.quota import Denied, Quota, Reservation
-from .._core.runtime import fork_aware, running_loop, spawn
+from .._core.runtime import fork_aware, spawn
 from ._base import Connection, Entry, SharedStore, StepResult, Take, Visit
 from ._outbox import Changes, Outbox
 from ._turns import Turns
@@ -61,90 +59,68 @@ class _Read(NamedTuple):
 _inherited: set[Batcher] = set()
 
 
-class _Neighbours:
-    """The batchers of one store that must know of each other."""
-
-    def __init__(self) -> None:
-        self.after_fork()
-        fork_aware.add(self)
-
-    def after_fork(self) -> None:
-        self.blocking: Batcher | None = None  # that of the blocking callers
-        self.thread = local()  # its `batcher` is that of the other loop which the thread ran last
-
-
 class Batcher:
-    """One for each store and event loop. Its task and connection last while there is work."""
+    """Works on one event loop. Its task and connection last while there is work."""
 
     _connection: Connection  # open while the task runs
 
-    def __init__(self, store: SharedStore, loop: asyncio.AbstractEventLoop, waiters: Waiters):
-        self._store, self._loop, self._waiters = store, loop, waiters
-        self.counts = self._outbox = Outbox(store, self)
+    def __init__(
+        self, store: SharedStore, loop: asyncio.AbstractEventLoop, waiters: Waiters, outbox: Outbox
+    ) -> None:
+        self._store, self.loop, self._waiters, self._outbox = store, loop, waiters, outbox
         self._reads: list[_Read] = []
         self._sending: Changes = {}  # those of the step under way
-        self._neighbours = store.in_process(_Neighbours, _Neighbours)
-        self._turns = Turns()
+        self._turns = Turns(loop, lambda turn: waiters.decided([(turn, "granted")]))
         self._scans = 0  # that are using the connection
         self._task: asyncio.Task[None] | None = None
         self._work = asyncio.Event()
         self._linger = True  # False once `flush` has asked the task to end
+        self._retired = False
         self._batch = LARGEST_BATCH
-        self._renew_at = inf
+        self._renew_at = 0.0  # an earlier batcher may have left leases
         self._round_trip = 0.0  # of the last step
         self._failed = False  # whether the last step did
         self._down_since = inf  # the first failure since a call was last decided
-        self._generation: Hashable = None
         fork_aware.add(self)
 
     def after_fork(self) -> None:
         _inherited.add(self)
 
+    @property
+    def is_running(self) -> bool:
+        return self._task is not None
+
     def wake(self) -> None:
-        """There is something to send. Any thread may call."""
-        if self in _inherited:
-            return
-        if self._loop is not running_loop():
-            with suppress(RuntimeError):  # its loop has closed: the leases will end by themselves
-                self._loop.call_soon_threadsafe(self.wake)
-            return
-        if bridge.is_running():
-            self._neighbours.blocking = self
-        else:
-            self._neighbours.thread.batcher = self
-        self._work.set()
-        if self._task is None:
-            self._linger, self._task = True, spawn(self._run())
+        if self not in _inherited:
+            self._work.set()
+            if self._task is None:
+                self._linger, self._task = not self._retired, spawn(self._run())
 
-    def take_over(self) -> None:
-        """A blocking call stops its thread's own loop, so send what that loop has yet to send.
+    def retire(self) -> None:
+        """Leave the rest to another batcher. Any thread may call.
 
-        Otherwise the call could wait for a slot or a refund that has been given back already.
+        If its loop has stopped, its step may not have left, and a call could wait for a slot that
+        has been given back. So the entries are sent again: only they can safely be written twice.
         """
-        if bridge.is_running() and (stopped := getattr(self._neighbours.thread, "batcher", None)):
-            self._outbox.put_back(stopped._outbox.collect())
-            # Its step may or may not have left. Only entries can safely be written twice.
-            sending, stopped._sending = stopped._sending.items(), {}
-            self._outbox.put_back({key: c for key, c in sending if isinstance(c[1], Entry)})
-            self.wake()
+        self._retired, self._linger, sending = True, False, list(self._sending.items())
+        self._outbox.put_back({key: c for key, c in sending if isinstance(c[1], Entry)})
+        with suppress(RuntimeError):  # its loop has closed
+            self.loop.call_soon_threadsafe(self._work.set)
 
     async def read(self, names: Sequence[str], patience: float = inf) -> list[MeterState]:
-        """Read in the next step, after all that this loop has had to tell."""
-        deadline = self._loop.time() + min(patience, self._store.patience)
-        self._reads.append(read := _Read(names, self._loop.create_future(), deadline))
+        """Read in the next step, after all the changes so far."""
+        deadline = self.loop.time() + min(patience, self._store.patience)
+        self._reads.append(read := _Read(names, self.loop.create_future(), deadline))
         self.wake()
         return await read.answer
 
     async def scan(self, budget: str | None, visit: Visit) -> None:
         """Pages are read beside the steps, so that they hold up no admission."""
-        blocking, deadline = self._neighbours.blocking, inf
-        if blocking and blocking._task:  # the caller may just have ended a blocking call
-            told = asyncio.run_coroutine_threadsafe(blocking.read(()), blocking._loop)
-            await asyncio.wrap_future(told)
+        deadline = inf
         self._scans += 1
         try:
             while True:
-                began = self._loop.time()
+                began = self.loop.time()
                 await self.read((), deadline - began)
                 try:
                     async for page in self._connection.pages(budget):
@@ -152,7 +128,7 @@ class Batcher:
                     return
                 except Exception as error:
                     deadline = min(deadline, began + self._store.patience)
-                    if isinstance(error, StoreUnavailable) or self._loop.time() >= deadline:
+                    if isinstance(error, StoreUnavailable) or self.loop.time() >= deadline:
                         raise self._unavailable(error) from error
                 await asyncio.sleep(RETRY)
         finally:
@@ -160,8 +136,6 @@ class Batcher:
 
     async def flush(self) -> None:
         """Send what is left, and disconnect if nothing is held or waited for."""
-        if self._task is None:
-            return
         with suppress(StoreUnavailable):
             await self.read((), 0)
         if (task := self._task) and not self._busy():
@@ -180,6 +154,7 @@ class Batcher:
             except asyncio.CancelledError:  # the loop is ending: hand in what is left
                 if self not in _inherited:
                     await asyncio.sleep(0)
+                    self._cancel_turns()
                     await self._send_batch()
                 raise
             finally:
@@ -188,29 +163,33 @@ class Batcher:
     async def _wait_for_work(self) -> bool:
         """False when the task should end."""
         while not self._work.is_set():
-            if not self._linger and not self._busy():
+            if not (self._linger or self._busy()):
                 return False
             try:
-                async with asyncio.timeout(min(LINGER, self._renew_at - self._loop.time())):
+                async with asyncio.timeout(min(LINGER, self._renew_at - self.loop.time())):
                     await self._work.wait()
             except TimeoutError:
-                return self._busy() or self._outbox.has_changes
+                return self._busy() or self._has_changes()
         self._work.clear()
-        return self._linger or self._busy() or (not self._failed and self._outbox.has_changes)
+        return self._linger or self._busy() or (not self._failed and self._has_changes())
 
     def _busy(self) -> bool:
-        held = self._outbox.has_leases or self._waiters.is_waiting()
-        return bool(held or self._reads or self._scans)
+        held = not self._retired and (self._outbox.has_leases or self._waiters.is_waiting())
+        return bool(held or self._reads or self._scans or self._turns.booked)
+
+    def _has_changes(self) -> bool:
+        return not self._retired and self._outbox.has_changes
 
     async def _send_batch(self) -> None:
-        outbox, now = self._outbox, self._loop.time()
+        outbox, now = self._outbox, self.loop.time()
         if now >= self._renew_at:
             self._renew_at = inf
             outbox.renew()
         # While the store is down, send no takes to test it: a failed take would need undoing.
-        offers = [] if self._failed else self._waiters.offers(self._batch)
+        offers = [] if self._failed or self._retired else self._waiters.offers(self._batch)
         takes = [self._take(offer, now) for offer in offers]
-        changes, reads, self._reads = outbox.collect(), self._reads, []
+        changes = outbox.collect() if offers or not self._retired else {}
+        reads, self._reads = self._reads, []
         try:
             result = await self._step(changes, takes, reads)
         except BaseException as error:
@@ -223,9 +202,11 @@ class Batcher:
             lacking = self._note_generations(result, changes) if result else set()
             self._waiters.decided(self._decisions(takes, result, lacking) if result else ())
             self._answer(reads, result, lacking)
-        if outbox.has_leases:
+        if self._retired and (changes or takes):
+            outbox.wake()  # the next batcher may have something to send again, or to renew
+        elif outbox.has_leases and not self._retired:
             self._renew_at = min(self._renew_at, now + self._store.lease / 3)
-        if outbox.has_changes or self._reads:
+        if self._has_changes() or self._reads:
             self._work.set()
 
     def _take(self, offer: Offer, now: float) -> Take:
@@ -241,7 +222,7 @@ class Batcher:
         self, changes: Changes, takes: list[Take], reads: list[_Read]
     ) -> StepResult | None:
         """None if there was nothing to send."""
-        names, began = [name for read in reads for name in read.names], self._loop.time()
+        names, began = [name for read in reads for name in read.names], self.loop.time()
         if not (self._failed or changes or takes or names):
             return None
         self._sending = changes
@@ -249,7 +230,7 @@ class Batcher:
             result = await self._connection.step(list(changes.values()), takes, names)
         finally:
             self._sending = {}
-        self._round_trip = self._loop.time() - began
+        self._round_trip = self.loop.time() - began
         if takes and self._round_trip > self._store.lease:
             raise TimeoutError("its reply took longer than a lease lasts")
         self._failed = False
@@ -261,9 +242,8 @@ class Batcher:
         """If the store lost anything, write again what we hold. Gives the meters short of it."""
         if self._store.generation not in (None, result.generation):
             self._store.lost_at = monotonic()
-        if self._generation not in (None, result.generation):
             self._outbox.renew()
-        self._generation = self._store.generation = result.generation
+        self._store.generation = result.generation
         return self._outbox.restore(result.generations, sent)
 
     def _decisions(
@@ -283,7 +263,7 @@ class Batcher:
                 reservation.mark, delay, reservation.seen = answer
                 decision = self._accept(take, result.now, delay, lacking)
                 if decision == "granted" and (delay or reservation.quotas.buckets):
-                    self._grant_at(reservation, self._loop.time() + delay)
+                    self._turns.book(reservation, delay)
                     continue
             decisions.append((reservation, decision))
         if takes:  # while the store denies, a long batch is mostly wasted
@@ -292,13 +272,10 @@ class Batcher:
             self._batch = min(size, LARGEST_BATCH)
         return decisions
 
-    def _grant_at(self, reservation: Reservation, due: float) -> None:
-        now, at = self._loop.time(), self._turns.put_off(reservation, due)
-        if now < at:
-            self._loop.call_at(at, self._grant_at, reservation, due)
-        else:
-            self._turns.note_taken(reservation, now)
-            self._waiters.decided([(reservation, "granted")])
+    def _cancel_turns(self) -> None:
+        for reservation in self._turns.cancel():
+            self._outbox.cancel(reservation)
+            self._waiters.decided([(reservation, "offer again")])
 
     def _accept(
         self, take: Take, store_time: float, delay: float, lacking: set[str]
@@ -311,7 +288,7 @@ class Batcher:
             return "offer again"
         self._outbox.lease(reservation)
         if take.pinned and delay:
-            self._loop.call_later(delay, self._outbox.start, reservation, True)
+            self.loop.call_later(delay, self._outbox.start, reservation, True)
         elif take.pinned:
             self._outbox.start(reservation, True, since=store_time + self._round_trip)
         return "granted"
@@ -335,7 +312,7 @@ class Batcher:
         self._reads += [read for read in reads if not read.answer.done()]
 
     def _store_down(self, cause: Exception, began: float) -> None:
-        now, lasting = self._loop.time(), isinstance(cause, StoreUnavailable)
+        now, lasting = self.loop.time(), isinstance(cause, StoreUnavailable)
         self._failed = True
         self._down_since = min(self._down_since, max(began, now - LONGEST_TRY))
         patience = 0 if lasting else self._store.patience

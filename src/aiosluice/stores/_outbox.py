@@ -1,4 +1,4 @@
-"""What one event loop has yet to tell a shared store, and what it holds there."""
+"""What this process has yet to tell a shared store, and what it holds there."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class EntryId(NamedTuple):
 
 
 class Carrier(Protocol):
-    """The batcher, as its outbox sees it."""
+    """The batchers, as their outbox sees them."""
 
     def wake(self) -> None: ...
 
@@ -41,7 +41,7 @@ class Outbox(Counts):
     """Notes each change and returns at once. Changes to one entry merge while they wait."""
 
     def __init__(self, store: SharedStore, carrier: Carrier) -> None:
-        self._store, self._carrier = store, carrier
+        self._store, self._carrier, self.wake = store, carrier, carrier.wake
         self._lock = RLock()
         self._changes: Changes = {}
         self._leases: dict[tuple[str, str], Entry] = {}  # pinned entries, which must be renewed
@@ -77,7 +77,7 @@ class Outbox(Counts):
                     ttl = quota.per + (quota.margin if add_margin else 0)
                     entry = Entry(id, amount, ttl, False, open and quota.refundable, since=since)
                     self._post(quota.meter, entry)
-        self._carrier.wake()
+        self.wake()
 
     def _lower(self, reservation: Reservation, amounts: Sequence[float]) -> bool:
         higher = False
@@ -87,7 +87,7 @@ class Outbox(Counts):
                 if amount < before:
                     self._post(quota.meter, Entry(reservation.entries.id, amount, None, True, True))
                 higher |= amount > before
-        self._carrier.wake()
+        self.wake()
         return higher
 
     def release(self, reservation: Reservation, quotas: Iterable[Quota]) -> None:
@@ -99,7 +99,7 @@ class Outbox(Counts):
                     is_slot = quota.per is None
                     entry = Entry(id, 0, 0) if is_slot else Entry(id, amount, None, True)
                     self._post(quota.meter, entry)
-        self._carrier.wake()
+        self.wake()
 
     def cancel(self, reservation: Reservation) -> None:
         self._settle_buckets(reservation, [0] * len(reservation.reserved))
@@ -112,12 +112,12 @@ class Outbox(Counts):
             for quota in reservation.quotas.with_entries:
                 self._leases.pop((quota.meter, id), None)
                 self._post(quota.meter, Entry(id, 0, 0))
-        self._carrier.wake()
+        self.wake()
 
     def update(self, quota: Quota, update: Update) -> None:
         with self._lock:
             self._post(quota.meter, update)
-        self._carrier.wake()
+        self.wake()
 
     def put(self, quota: Quota, entry: Entry) -> None:
         with self._lock:
@@ -127,7 +127,7 @@ class Outbox(Counts):
             if len(self._named) > MOST_NAMED:
                 del self._named[next(iter(self._named))]
             self._post(quota.meter, entry)
-        self._carrier.wake()
+        self.wake()
 
     async def read(self, quotas: Sequence[Quota]) -> list[MeterState]:
         return await self._carrier.read([quota.meter for quota in quotas])

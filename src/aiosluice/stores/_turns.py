@@ -1,8 +1,9 @@
-"""Keeps turns that a shared store has booked apart, when this process takes one of them late."""
+"""Waits for the turns in buckets that a shared store has booked ahead."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from asyncio import AbstractEventLoop, TimerHandle
+from collections.abc import Callable, Hashable, Iterator
 from math import inf
 
 from .._core.meter import SHORT_TURN
@@ -11,20 +12,35 @@ from .._core.recent import Recent
 
 
 class Turns:
-    """The store cannot know that a call left late, and that the next would crowd it."""
+    """The store cannot know that a call left late, so this keeps the next from crowding it."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: AbstractEventLoop, grant: Callable[[Reservation], None]) -> None:
+        self.booked: dict[Reservation, TimerHandle] = {}  # others only ask whether it is empty
+        self._loop, self._grant = loop, grant
         self._next: Recent[Hashable, float] = Recent()  # by quota
 
-    def put_off(self, reservation: Reservation, due: float) -> float:
-        """When a turn may be taken. It moves by half a turn at most, so the rate is the store's."""
-        times = (min(self._next.get(key, -inf), due + turn / 2) for key, turn in _of(reservation))
-        return max([due, *times])
+    def book(self, reservation: Reservation, delay: float) -> None:
+        self._take_at(reservation, self._loop.time() + delay)
 
-    def note_taken(self, reservation: Reservation, now: float) -> None:
+    def cancel(self) -> list[Reservation]:
+        """Gives those whose turn had yet to come."""
+        booked, self.booked = self.booked, {}
+        for timer in booked.values():
+            timer.cancel()
+        return list(booked)
+
+    def _take_at(self, reservation: Reservation, due: float) -> None:
+        """A turn is put off by half a turn at most, so that the rate is the store's."""
+        times = (min(self._next.get(key, -inf), due + turn / 2) for key, turn in _of(reservation))
+        now, at = self._loop.time(), max([due, *times])
+        if now < at:
+            self.booked[reservation] = self._loop.call_at(at, self._take_at, reservation, due)
+            return
+        self.booked.pop(reservation, None)
         for key, turn in _of(reservation):
             self._next.pop(key, None)
             self._next.add(key, now + turn)
+        self._grant(reservation)
 
 
 def _of(reservation: Reservation) -> Iterator[tuple[Hashable, float]]:

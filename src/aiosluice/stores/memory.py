@@ -126,7 +126,7 @@ class MemoryStore(Store, Counts):
         return None
 
     def start(self, reservation: Reservation, add_margin: bool) -> None:
-        now = clock()
+        now, entries = clock(), reservation.entries
         with self._lock:
             for quota in reservation.quotas.windows:
                 meter, amount = quota.meter, reservation.counted[quota.index]
@@ -135,8 +135,13 @@ class MemoryStore(Store, Counts):
                 if expires - (quota.grain if add_margin else 0) > cell.expires:
                     cell = self._add_cell(meter, expires, now)
                 cell.amount += amount
-                meter.pinned -= amount
-                reservation.entries[quota.position] = cell
+                begun, entries[quota.position] = entries[quota.position], cell
+                if begun is None:
+                    meter.pinned -= amount
+                elif begun.expires > -inf:
+                    begun.amount -= amount
+                else:
+                    meter.used += amount
 
     def _lower(self, reservation: Reservation, amounts: Sequence[float]) -> bool:
         before, higher = reservation.counted, False
