@@ -70,13 +70,10 @@ class GroupPricing(Pricing):
 
     def price(self, texts: Sequence[str], size: int | None = None) -> Sequence[float]:
         """Become the pricing of a request for these texts."""
-        group, options, most = self._group, self._options, self._most
+        group, options = self._group, self._options
         self.texts, size = texts, size or self._size(texts)
         self.request = replace(self.request, body=group.document(texts), size=size)
-        super().__init__(
-            self._origin, self.request, options.model, group.tokens(texts), options.cost
-        )
-        self._most = most  # which `narrow` may have lowered
+        self._price(self.request, options.model, group.tokens(texts), options.cost)
         return super().amounts()
 
     def usage_reader(self) -> UsageReader:

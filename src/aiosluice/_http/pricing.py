@@ -46,9 +46,19 @@ class Pricing:
         tokens: float | None,
         cost: Mapping[str, float] | None,
     ) -> None:
-        provider, units, rules = origin.provider, origin.limiter.units, origin.provider.tokens
-        self._origin, self._units, self._rules = origin, units, rules
-        self._most, self.model = origin.most_tokens, model
+        self._origin, self._units, self._most = origin, origin.limiter.units, origin.most_tokens
+        self._rules = origin.provider.tokens
+        self._price(request, model, tokens, cost)
+
+    def _price(
+        self,
+        request: Request,
+        model: str | None,
+        tokens: float | None,
+        cost: Mapping[str, float] | None,
+    ) -> None:
+        origin, units, rules = self._origin, self._units, self._rules
+        provider, self.model = origin.provider, model
         self.prompt: Prompt | None = None  # None if the call's tokens are not ours to estimate
         self.fit: Fit | None = None
         self._prefixes: Prefixes | None = None  # set if the call asks for its prompt to be cached

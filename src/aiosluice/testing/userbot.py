@@ -9,7 +9,7 @@ import random
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from aiohttp import web
 
@@ -21,6 +21,29 @@ DEFAULT_CEILING = 16_384
 MAX_BYTES = 30_000_000
 MAX_TOOLS = 128
 CHUNKS = 4
+
+
+class _Answer(NamedTuple):
+    """A chat completion, whether it goes whole or in pieces. Lengths are in tokens."""
+
+    head: dict[str, Any]
+    prompt: int
+    length: int  # of each of its `n` choices
+    is_cut: bool
+    n: int
+    text: str | None  # None for filler
+
+    @property
+    def usage(self) -> dict[str, int]:
+        written = self.length * self.n
+        total = self.prompt + written
+        return {"prompt_tokens": self.prompt, "total_tokens": total, "completion_tokens": written}
+
+    def choices(self, field: str, length: int, last: bool) -> list[dict[str, Any]]:
+        content = self.text[: 4 * length] if self.text else "bla " * length
+        message = {"role": "assistant", "content": content}
+        finish = ("length" if self.is_cut else "stop") if last else None
+        return [{"index": i, field: message, "finish_reason": finish} for i in range(self.n)]
 
 
 class Userbot(Simulator):
@@ -120,42 +143,46 @@ class Userbot(Simulator):
         entry = ledger.book(call.at, tokens=reserved)
         call.tokens = reserved
 
-        packed = self._packed_answer(body) if call.path == CHAT else None
-        wanted = math.ceil(len(packed) / 4) if packed else self._answer(texts[0]) if ceiling else 0
-        length = min(wanted, ceiling)
-        seconds = self._generation(length)
-        usage = {"prompt_tokens": prompt, "total_tokens": prompt + length * n}
-        if call.path == EMBEDDINGS:
-            self.embedded.append(texts)
-            await asyncio.sleep(seconds)
-            data = [self._embedding(body, index, text) for index, text in enumerate(texts)]
-            return reply(200, {"object": "list", "model": call.model, "data": data, "usage": usage})
+        def settle(tokens: int) -> None:
+            call.tokens = tokens
+            ledger.correct(entry, tokens)
 
-        usage["completion_tokens"] = length * n
-        finish = "length" if wanted > ceiling else "stop"
+        if call.path == EMBEDDINGS:
+            return await self._embed(call, body, texts, prompt)
+        packed = self._packed_answer(body)
+        wanted = math.ceil(len(packed) / 4) if packed else self._answer(texts[0])
         created = int(self._wall(call.at))
         head = {"id": f"chatcmpl-{len(self.log)}", "created": created, "model": call.model}
+        answer = _Answer(head, prompt, min(wanted, ceiling), wanted > ceiling, n, packed)
+        if body.get("stream"):
+            return await self._stream(request, call, body.get("stream_options"), answer, settle)
+        await asyncio.sleep(self._generation(answer.length))
+        settle(answer.usage["total_tokens"])
+        choices = answer.choices("message", answer.length, last=True)
+        whole = {"object": "chat.completion", "choices": choices, "usage": answer.usage}
+        return reply(200, head | whole)
 
-        def settle() -> None:
-            call.tokens = usage["total_tokens"]
-            ledger.correct(entry, call.tokens)
+    async def _embed(
+        self, call: Call, body: dict[str, Any], texts: list[str], tokens: int
+    ) -> web.Response:
+        self.embedded.append(texts)
+        await asyncio.sleep(self._generation(0))
+        data = [self._embedding(body, index, text) for index, text in enumerate(texts)]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return reply(200, {"object": "list", "model": call.model, "data": data, "usage": usage})
 
-        def choices(field: str, tokens: int, finish: str | None) -> list[dict[str, Any]]:
-            message = {
-                "role": "assistant",
-                "content": packed[: 4 * tokens] if packed else "bla " * tokens,
-            }
-            return [{"index": i, field: message, "finish_reason": finish} for i in range(n)]
-
-        if not body.get("stream"):
-            await asyncio.sleep(seconds)
-            settle()
-            whole = {"choices": choices("message", length, finish), "usage": usage}
-            return reply(200, {**head, "object": "chat.completion", **whole})
-
-        options = body.get("stream_options")
+    async def _stream(
+        self,
+        request: web.Request,
+        call: Call,
+        options: Any,
+        answer: _Answer,
+        settle: Callable[[int], None],
+    ) -> web.StreamResponse:
         with_usage = isinstance(options, dict) and options.get("include_usage")
-        head |= {"object": "chat.completion.chunk"} | ({"usage": None} if with_usage else {})
+        head = answer.head | {"object": "chat.completion.chunk"}
+        head |= {"usage": None} if with_usage else {}
+        seconds = self._generation(answer.length)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
 
         async def send(data: str) -> None:
@@ -164,16 +191,18 @@ class Userbot(Simulator):
                 await response.prepare(request)
                 await response.write(f"data: {data}\n\n".encode())
 
+        async def send_piece(tokens: int, last: bool = False) -> None:
+            await send(json.dumps({**head, "choices": answer.choices("delta", tokens, last)}))
+
         await self._depart(call, response)
-        await send(json.dumps({**head, "choices": choices("delta", 0, None)}))
+        await send_piece(0)
         for part in range(CHUNKS):
             await asyncio.sleep(seconds / CHUNKS)
-            piece = choices("delta", (length + part) // CHUNKS, None)
-            await send(json.dumps({**head, "choices": piece}))
-        settle()
-        await send(json.dumps({**head, "choices": choices("delta", 0, finish)}))
+            await send_piece((answer.length + part) // CHUNKS)
+        settle(answer.usage["total_tokens"])
+        await send_piece(0, last=True)
         if with_usage:
-            await send(json.dumps({**head, "choices": [], "usage": usage}))
+            await send(json.dumps({**head, "choices": [], "usage": answer.usage}))
         await send("[DONE]")
         return response
 
