@@ -463,3 +463,14 @@ def test_errors_survive_pickling(name):
     assert (type(copy), copy.sent, copy.retry_after) == (type(error), True, 3)
     assert str(copy) == "Too much. The request was sent."
     assert isinstance(copy, aiosluice.SluiceError)
+
+
+@virtual
+@pytest.mark.parametrize("sizes", [(1, 3, 1), (3, 1, 1), (1, 1, 3)])
+async def test_calls_wait_behind_each_other_only_under_the_same_limit_on_a_meter(sizes):
+    store = MemoryStore()
+    limiters = [Limiter(Rate(size, unit="tokens"), store=store, margin=0) for size in sizes]
+    small, twin, large = sorted(limiters, key=repr)
+    await admit(small, tokens=0.5)
+    calls = admit(small, tokens=1), admit(twin, tokens=0.5), admit(large, tokens=0.5)
+    assert await asyncio.gather(*calls) == [about(60), about(120), about(0)]

@@ -30,13 +30,14 @@ async def test_the_method_follows_the_body_and_the_reply_is_parsed():
         (hang_up, None, "", "ServerDisconnectedError"),
     ],
 )
-async def test_a_failure_has_its_status_and_body(answer, status, body, said):
+@pytest.mark.parametrize("for_all", [True, False])
+async def test_a_failure_has_its_status_and_body(answer, status, body, said, for_all):
     async with (
         serve(lambda request, n: answer(request)) as server,
-        session(providers.userbot(), server, raise_for_status=True) as api,
+        session(providers.userbot(), server, raise_for_status=for_all) as api,
     ):
         with pytest.raises(RequestFailed, match=said) as caught:
-            await api.fetch(CHAT, json=chat(max_tokens=5))
+            await api.fetch(CHAT, json=chat(max_tokens=5), raise_for_status=not for_all or None)
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.status, error.body, error.sent) == (status, body, True)
     assert error.request_id == ("r1" if status == 401 else None)

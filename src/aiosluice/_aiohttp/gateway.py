@@ -69,8 +69,10 @@ class AiohttpGateway:
     async def send(
         self, method: str, url: str | URL, options: CallOptions, keywords: Mapping[str, Any]
     ) -> Whole:
-        sending = self._send(method, url, options, {**keywords, "raise_for_status": False})
-        return whole(*await read_whole(sending), self._signer)
+        keywords = dict(keywords)
+        if keywords.get("raise_for_status") or self._open_http().raise_for_status:
+            keywords["raise_for_status"] = False
+        return whole(*await read_whole(self._send(method, url, options, keywords)), self._signer)
 
 
 async def read_whole(sending: Awaitable[ClientResponse]) -> tuple[ClientResponse, bytes]:

@@ -99,5 +99,6 @@ class AttachOptions(JobOptions, total=False):
 
 def check_keywords(given: Mapping[str, object], known: frozenset[str]) -> None:
     """aiohttp would find a mistyped one only after the call had waited and been charged."""
-    if unknown := given.keys() - known:
-        raise TypeError(f"unexpected keyword argument {', '.join(map(repr, sorted(unknown)))}")
+    if not known.issuperset(given):
+        unknown = ", ".join(map(repr, sorted(given.keys() - known)))
+        raise TypeError(f"unexpected keyword argument {unknown}")

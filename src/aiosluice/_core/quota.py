@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal, NamedTuple
 
@@ -49,10 +49,12 @@ class Quota:
     probe: bool = False  # the server's limit is unknown, so the first call must go alone
     refundable: bool = False  # settling may lower the amount
     own: bool = False  # the user added it beside a provider's, so the server says nothing of it
-    key: Hashable = field(init=False)  # calls wait behind each other only if this is the same
+    # Calls wait behind each other only if this is the same. It is the meter and the limit, but to
+    # save memory, one of the limits that a meter may be given goes by the meter alone.
+    key: Hashable = None
 
     def __post_init__(self) -> None:
-        self.key = self.meter, self.limit
+        self.key = self.key or self.meter
 
 
 class Quotas:

@@ -86,7 +86,7 @@ class CallOptions:
 
     def taking(self, keywords: dict[str, Any]) -> CallOptions:
         """These options, overridden by the `CallKeywords`, which are removed from `keywords`."""
-        if not keywords:
+        if _KEYWORDS.isdisjoint(keywords):
             return self
         given = {name: keywords.pop(name) for name in _KEYWORDS.intersection(keywords)}
         given = {name: value for name, value in given.items() if value is not None}

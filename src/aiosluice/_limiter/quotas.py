@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import inf
 
 from .._core.limits import APART, UNCAPPED, Limit, Scope, check_tenant
@@ -13,6 +14,8 @@ from .._core.runtime import clock, fork_aware, running_loop
 from ..stores import Store
 from ..stores._layout import key_digest
 from .waiter import Terms
+
+Fields = tuple[tuple[str, str | None], ...]  # a scope, as a `MeterId` has it
 
 NO_SCOPE = Scope()
 BUCKET_MARGIN = 0.03  # of the time that a whole burst takes to refill
@@ -52,7 +55,7 @@ class QuotaCache:
         self.terms, self._own, self._margin, self._http = terms, own, margin, server
         self._unknown = all(lim.limit == inf for lim in limits if lim.per and lim not in own)
         self._caps_tenants = any("tenant" in limit.scope for limit in limits)
-        self._patterns = [(limit.scope, self._pattern(limit)) for limit in limits]
+        self._patterns = [(lim.scope, self._pattern(lim), self._is_first(lim)) for lim in limits]
         self._period = max(1, min([60, *(limit.per for limit in limits if limit.per)]))
         self.after_fork()
         fork_aware.add(self)
@@ -94,11 +97,14 @@ class QuotaCache:
         values = {name: None if v is None else str(v) for name, v in scope._asdict().items()}
         values["key"] = values["key"] and key_digest(values["key"])
 
-        def scope_of(names: tuple[str, ...]) -> tuple[tuple[str, str | None], ...]:
-            return tuple((name, values[name]) for name in names)
+        def scope_of(names: tuple[str, ...]) -> Fields:
+            return tuple(_field(name, values[name]) for name in names)
 
-        scopes = {names: scope_of(names) for names, _ in self._patterns}
-        declared = [self._declared(pattern, scopes[names]) for names, pattern in self._patterns]
+        scopes = {names: scope_of(names) for names, _, _ in self._patterns}
+        declared = [
+            self._declared(pattern, scopes[names], first)
+            for names, pattern, first in self._patterns
+        ]
         if self._http is None:
             return Quotas(scope, declared)
         if scope.tenant == UNCAPPED:
@@ -118,14 +124,21 @@ class QuotaCache:
             route.probe, route.quick_up_to = True, 0
         return Quotas(scope, declared, server, tokens, route)
 
-    def _server(self, unit: str, scope: tuple[tuple[str, str | None], ...]) -> Quota:
+    def _server(self, unit: str, scope: Fields) -> Quota:
         id = MeterId(self._budget, unit, None, scope, "server")
         meter = self._store.meter(id)
         return Quota(id, meter, inf, None, self._units[unit], assumed=True, quick_up_to=inf)
 
-    def _declared(self, pattern: Quota, scope: tuple[tuple[str, str | None], ...]) -> Quota:
-        id = pattern.id._replace(scope=scope)
-        return replace(pattern, id=id, meter=self._store.meter(id))
+    def _declared(self, pattern: Quota, scope: Fields, is_first: bool) -> Quota:
+        meter = self._store.meter(id := pattern.id._replace(scope=scope))
+        return replace(
+            pattern, id=id, meter=meter, key=None if is_first else (meter, pattern.limit)
+        )
+
+    def _is_first(self, limit: Limit) -> bool:
+        """Whether it has the size of the store's first limit of its kind: see `Quota.key`."""
+        kind = limit.unit, limit.per, limit.scope
+        return self._store.in_process((Quota, kind), lambda: limit.limit) == limit.limit
 
     def _pattern(self, limit: Limit) -> Quota:
         """A limit's quota with no scope and no meter. Those of all scopes share its figures."""
@@ -147,6 +160,12 @@ class QuotaCache:
         if quota.headroom:  # a larger call widens the headroom
             quota.quick_up_to = max(1.0, quota.headroom * size)
         return quota
+
+
+@lru_cache(64)
+def _field(name: str, value: str | None) -> tuple[str, str | None]:
+    """Scopes that differ in one field share the others."""
+    return name, value
 
 
 def _age(reference: weakref.ref[QuotaCache], timer: float) -> None:

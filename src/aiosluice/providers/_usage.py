@@ -86,6 +86,8 @@ class UsageReader:
         plain = self._plain
         if plain is None:
             plain = self._plain = data[:1] == b"{" or data[:16].lstrip()[:1] == b"{"
+        if plain and len(data) < _SPAN and self._read_whole(data):  # quicker than a search
+            return data
         at = found = 0
         while match := self._search(data, at):
             at, found = match.end(), found + 1
@@ -99,10 +101,20 @@ class UsageReader:
             else:
                 self._report = report
         # In one object, all reports but one are a part of the answer, such as a tool's arguments.
-        if found > 1 and plain and isinstance(whole := parse_json(data), dict):
-            reports = (field_at(whole, field) for field in self._fields)
-            self._report = next((report for report in reports if isinstance(report, dict)), {})
+        if found > 1 and plain:
+            self._read_whole(data)
         return data
+
+    def _read_whole(self, data: bytes) -> bool:
+        """True if the reply is one JSON object, with a report where one belongs."""
+        if not isinstance(whole := parse_json(data), dict):
+            return False
+        self._report = {}
+        for field in self._fields:
+            if isinstance(report := field_at(whole, field), dict):
+                self._report = report
+                return True
+        return False
 
     def _merge(self, report: dict[str, Any]) -> None:
         """Nested objects are kept too, for `translate`."""

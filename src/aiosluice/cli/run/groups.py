@@ -1,9 +1,9 @@
 """Several rows in one call."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+from ..._core import jsontext
 from ...errors import NeverFits
 from .recipe import RowCall, compact
 from .replies import RawReply
@@ -42,7 +42,7 @@ class RowGroup:
         self.calls, self.body = calls, calls[0].body
         self.grouping = grouping if len(calls) > 1 else None
         if self.grouping:
-            bodies = [json.loads(call.body or b"") for call in calls]
+            bodies = [jsontext.load(call.body or b"") for call in calls]
             self.body = compact(self.grouping.join(calls[0].url, bodies)).encode()
 
     def share_out(self, reply: RawReply) -> tuple[list[tuple[RowCall, RawReply]], list[RowCall]]:
@@ -91,7 +91,7 @@ def grouped(
 
 def _kind(call: RowCall, groupings: Sequence[Grouping]) -> tuple[str, Grouping | None]:
     if call.method == "POST" and call.body:
-        body = json.loads(call.body)
+        body = jsontext.load(call.body)
         for number, grouping in enumerate(groupings):
             if (kind := grouping.kind(call.url, body)) is not None:
                 return f"{number} {call.url} {kind}", grouping
@@ -101,7 +101,7 @@ def _kind(call: RowCall, groupings: Sequence[Grouping]) -> tuple[str, Grouping |
 def _fitting(group: RowGroup, quote: Callable[..., object]) -> Iterator[RowGroup]:
     try:
         if group.grouping:
-            quote("POST", group.calls[0].url, json=json.loads(group.body or b""))
+            quote("POST", group.calls[0].url, json=jsontext.load(group.body or b""))
     except NeverFits:
         for part in group.smaller(group.calls):
             yield from _fitting(part, quote)
