@@ -219,10 +219,10 @@ async def test_replies_that_often_vary_do_not_lower_the_rate(longest):
 @virtual
 async def test_a_booked_turn_keeps_its_distance_from_one_taken_late(rate, taken, due, goes):
     limiter, granted, began = Limiter(rate), asyncio.Queue(), now()
-    turns = Turns(asyncio.get_running_loop(), lambda _: granted.put_nowait(now() - began))
+    turns = Turns(asyncio.get_running_loop())
     await asyncio.sleep(taken)
-    turns.book(limiter.reserve()._reservation, -taken)
-    turns.book(limiter.reserve()._reservation, due - taken)
+    for delay in (-taken, due - taken):
+        turns.book(limiter.reserve()._reservation, delay, lambda: granted.put_nowait(now() - began))
     assert [await granted.get(), await granted.get()] == pytest.approx([taken, goes], abs=1e-5)
 
 

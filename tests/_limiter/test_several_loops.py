@@ -27,7 +27,7 @@ async def finish(tasks):
 
 
 async def test_threads_tasks_and_other_loops_wait_in_one_line(worker, monkeypatch):
-    monkeypatch.setattr(handover, "LEAST_PATIENCE", 60)  # however busy the machine is
+    monkeypatch.setattr(handover, "LATE", 60)  # however busy the machine is
     limiter, order, calls = Limiter(Slots(1), store=worker(), name="n"), [], []
 
     @limiter
@@ -49,7 +49,7 @@ async def test_threads_tasks_and_other_loops_wait_in_one_line(worker, monkeypatc
 
 
 async def test_tenants_take_turns_whether_they_block_or_await(worker, monkeypatch):
-    monkeypatch.setattr(handover, "LEAST_PATIENCE", 60)
+    monkeypatch.setattr(handover, "LATE", 60)
     limiter, order = Limiter(Slots(1), store=worker(), name="n"), []
 
     @limiter
@@ -105,7 +105,7 @@ def test_the_waiters_of_a_stopped_loop_do_not_leave_in_a_burst(worker):
 
 
 def test_a_window_begins_when_the_other_loop_picks_up_its_grant(worker, monkeypatch):
-    monkeypatch.setattr(handover, "LEAST_PATIENCE", 60)
+    monkeypatch.setattr(handover, "LATE", 60)
     limiter = Limiter(Slots(1), Rate(2, per=0.5), margin=0, store=worker(), name="n")
     with stopped_loop_with(admit(limiter)) as (runner, [task]):
         with limiter:
@@ -140,7 +140,7 @@ async def test_a_loop_that_is_always_slow_still_gets_its_turn(worker):
     task = await start(admit(limiter))
     for _ in range(40):
         if not task.done():
-            time.sleep(2 * handover.LEAST_PATIENCE)
+            time.sleep(2 * handover.LATE)
             await asyncio.sleep(0)
     assert task.done()
 
@@ -154,7 +154,7 @@ async def test_a_slot_is_renewed_when_a_second_loop_has_come_and_gone(worker):
 
 
 def test_a_turn_that_was_booked_when_its_loop_ended_holds_no_slot(store_url, monkeypatch):
-    monkeypatch.setattr("aiosluice.stores._batcher.LEAST_LEAD", 100)
+    monkeypatch.setattr("aiosluice.stores._takes.LEAST_LEAD", 100)
     limiter = Limiter(Slots(5), Rate(1, per=50, burst=1), store=store_url, name="n")
 
     async def slots():

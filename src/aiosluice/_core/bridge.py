@@ -15,7 +15,7 @@ import sys
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from selectors import DefaultSelector, SelectorKey
 from threading import Lock, RLock, Thread, current_thread
@@ -248,6 +248,21 @@ def run_cleanup(work: Coroutine[Any, Any, None]) -> None:
             _drive(loop, work)
         finally:
             loop.lock.release()
+
+
+def run_without_loop(work: Coroutine[Any, Any, None]) -> None:
+    """As `run_cleanup`, for `work` that needs no loop and so waits for no lock of one.
+
+    It is not shown this thread's own loop either, which has been stopped by a blocking caller.
+    """
+    outer = running_loop()
+    with closing(work), CtrlC():
+        try:
+            asyncio._set_running_loop(None)
+            if not sys.is_finalizing():
+                next(work.__await__(), None)
+        finally:
+            asyncio._set_running_loop(outer)
 
 
 def run_last(work: Coroutine[Any, Any, None]) -> None:

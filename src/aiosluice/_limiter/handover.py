@@ -1,9 +1,13 @@
 """Takes a grant to a waiter on another event loop, which may have stopped.
 
-A sync call in a notebook stops the notebook's loop, for one. A grant must not lie there unused: it
-could hold up every other caller, and its call would leave long after it was counted. So grants that
-a loop does not pick up in time are taken back, and its other waiters are passed over. They all
-return to their old places once it runs again.
+A sync call in a notebook stops the notebook's loop, for one. Its waiters must neither hold up other
+callers nor collect grants to leave with in a burst. So:
+
+- A grant's windows do not begin until its loop picks it up.
+- While a loop is late with that, its other waiters are passed over.
+- Once its patience has run out, the grants that it has are taken back.
+
+Those left without a grant return to their old places when the loop runs again.
 """
 
 from __future__ import annotations
@@ -16,8 +20,8 @@ from weakref import WeakKeyDictionary
 
 from .waiter import Waiter
 
-# Seconds. Within these bounds, a loop is given twice as long as it took the last time.
-LEAST_PATIENCE, MOST_PATIENCE = 0.05, 5.0
+LATE = 0.05  # seconds
+MOST_PATIENCE = 5.0  # between these two, a loop is given twice as long as it took the last time
 
 
 @dataclass(slots=True)
@@ -27,7 +31,7 @@ class _Pickup:
     since: float
     due: float
     calls: dict[Waiter, Sequence[Waiter]] = field(default_factory=dict)  # each with its candidates
-    granted: list[Waiter] = field(default_factory=list)
+    granted: list[Waiter] = field(default_factory=list)  # some may have left since
 
 
 class Handovers:
@@ -47,7 +51,7 @@ class Handovers:
                 loop.call_soon_threadsafe(self._on_run, loop)
             except RuntimeError:
                 return False
-            self.pending[loop] = _Pickup(now, now + self._patience.get(loop, LEAST_PATIENCE))
+            self.pending[loop] = _Pickup(now, now + self._patience.get(loop, LATE))
         pickup = self.pending[loop]
         pickup.calls[waiter] = candidates
         if waiter.granted:
@@ -62,14 +66,14 @@ class Handovers:
     def pick_up(self, loop: AbstractEventLoop, now: float) -> dict[Waiter, Sequence[Waiter]]:
         if not (pickup := self.pending.pop(loop, None)):  # it was left before a fork
             return {}
-        self._patience[loop] = min(max(LEAST_PATIENCE, 2 * (now - pickup.since)), MOST_PATIENCE)
+        self._patience[loop] = min(max(LATE, 2 * (now - pickup.since)), MOST_PATIENCE)
         self._update()
         return pickup.calls
 
-    def has_stopped(self, waiter: Waiter, now: float) -> bool:
-        """Whether a waiter's loop is overdue."""
+    def is_late(self, waiter: Waiter, now: float) -> bool:
+        """Whether a waiter's loop is."""
         pickup = self.pending.get(waiter.future.get_loop())
-        return pickup is not None and now >= pickup.due
+        return pickup is not None and now >= pickup.since + LATE
 
     def overdue(self, now: float) -> list[Waiter]:
         """Those whose grants must be taken back. Each is given once."""

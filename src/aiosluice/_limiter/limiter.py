@@ -103,7 +103,7 @@ class Permit:
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if self._reservation.quotas.closing:
-            bridge.run_cleanup(self.__aexit__(None, None, None))
+            bridge.run_without_loop(self.__aexit__(None, None, None))
 
     def settle(
         self,

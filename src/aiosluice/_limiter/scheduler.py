@@ -155,8 +155,9 @@ class Scheduler(ABC):
                     now = self._now = clock()
                     if queues.due and queues.due[0][0] <= now:
                         queues.lift_due(now)
-                    for waiter in handovers.overdue(now) if now >= handovers.due else ():
-                        self._give_back(waiter)
+                    if now >= handovers.due:
+                        for waiter in handovers.overdue(now):
+                            self._give_back(waiter)
                     step(*arguments)
                     if queues.may_be_ready or self._shedding.unchecked:
                         self._serve()
@@ -197,7 +198,7 @@ class Scheduler(ABC):
         while waiter := self._queues.first():
             if waiter.future.done():  # cancelled, and its task has yet to call `leave`
                 self._finish(waiter, None)
-            elif self._handovers.pending and self._handovers.has_stopped(waiter, self._now):
+            elif self._handovers.pending and self._handovers.is_late(waiter, self._now):
                 self._hand_over(waiter)
             elif waiter.price and (error := waiter.reprice()):
                 self._finish(waiter, error)
@@ -262,7 +263,7 @@ class Scheduler(ABC):
     # Waiters on other loops.
 
     def _hand_over(self, waiter: Waiter) -> None:
-        """Take a call out of line until its loop runs."""
+        """Take a call out of line until its loop runs, with a grant or to be passed over."""
         candidates = [each for each in waiter.with_candidates() if each in self.waiters]
         for each in candidates:
             self._finish(each, None)

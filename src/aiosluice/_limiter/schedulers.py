@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from .._core.quota import Denied, Quota, Reservation
 from .._core.runtime import forks
 from ..stores import MemoryStore, SharedStore, Store
-from ..stores._batcher import Offer, OfferResult
 from ..stores._batchers import Batchers
+from ..stores._takes import Offer, OfferResult
 from .local import give_back_all
 from .scheduler import Scheduler
 from .starvation import Claim
@@ -34,6 +34,11 @@ class MemoryScheduler(Scheduler):
                 self._grant(waiter)
         self._shedding.check_new(self._now)
 
+    def _hand_over(self, waiter: Waiter) -> None:
+        if waiter.granted and waiter.reservation.begins_at_admission:
+            self._store.pin(waiter.reservation)
+        super()._hand_over(waiter)
+
     def _set_claim(self, waiter: Waiter, claim: Claim | None) -> None:
         super()._set_claim(waiter, claim)
         quotas, until = claim or ((), 0)
@@ -53,6 +58,7 @@ class SharedScheduler(Scheduler):
         self._freed: set[Hashable] = set()  # meters woken since the last offers were collected
         self.poll_interval = POLL
         super().__init__(self._batchers.outbox)
+        self._lock = self._batchers.outbox.lock
 
     async def flush(self) -> None:
         await self._batchers.flush()
@@ -99,7 +105,8 @@ class SharedScheduler(Scheduler):
     def _collect(self, offers: list[Offer], most: int) -> None:
         self._freed.clear()
         while len(offers) < most and (waiter := self._next_offer()):
-            offers.append(Offer(waiter.reservation, waiter.claim.quotas if waiter.claim else ()))
+            claims = waiter.claim.quotas if waiter.claim else ()
+            offers.append(Offer(waiter.reservation, claims, waiter.future.get_loop()))
             self._offered[waiter.reservation] = waiter
             if waiter.line:  # now, so that the rest of the batch is in a fair order
                 self._tenants.charge(waiter, self._now)

@@ -10,7 +10,7 @@ from .._core.quota import Quota
 from .._core.runtime import log
 from .messages import explain
 from .queues import Queues
-from .waiter import FRONT, LONGEST_PAUSE, Block, Reason, TurnedAway, Waiter
+from .waiter import LONGEST_PAUSE, Block, Reason, TurnedAway, Waiter
 
 LONG_WAIT = 10.0  # worth a line in the log
 STUCK_AFTER = 60.0  # seconds, beyond any window that the call waits for
@@ -88,7 +88,7 @@ class Shedding:
             hopeless = left <= 0 or block.wait_for(waiter, now)[0] > left
         if hopeless:
             self._finish(waiter, turned_away(waiter, "max_wait", now))
-        elif waiter.rank == FRONT and now >= _stuck_at(waiter, block):
+        elif waiter.stops_a_loop and now >= _stuck_at(waiter, block):
             self._finish(waiter, turned_away(waiter, "stopped_loop", now))
         elif waiter.allowed_to_wait or not waiter.queue_limit or self._find_place(waiter, now):
             waiter.allowed_to_wait = True
@@ -128,7 +128,7 @@ class Shedding:
 
     def watch(self, waiter: Waiter, block: Block, now: float) -> float:
         """Gives the time after which a denied waiter must be looked at again."""
-        stuck_at = _stuck_at(waiter, block) if waiter.rank == FRONT else inf
+        stuck_at = _stuck_at(waiter, block) if waiter.stops_a_loop else inf
         return min(self._log_if_long(waiter, block, now), stuck_at - now)
 
     def _log_if_long(self, waiter: Waiter, block: Block, now: float) -> float:

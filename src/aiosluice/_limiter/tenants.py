@@ -20,7 +20,7 @@ from .._core.recent import Recent
 from .contests import Charge, Contests, Share, TenantLine
 from .queues import LAST, STEP, Queues
 from .spreading import Tenant, WindowUse
-from .waiter import FRONT, Waiter
+from .waiter import Waiter
 
 LONG_RUN = 0.05  # of a limit: a tenant that is served this much and still waits has a long backlog
 MOST_LINES = 8  # of one tenant that are queued at its tag; any others take turns with these
@@ -99,7 +99,7 @@ class Tenants:
         at_tag = max(0, int(share.tag * TAG_STEPS)) * STEP
         for line in islice(share.lines, MOST_LINES):
             if first := self._firsts.get(line) or self._queues.earliest(line.quota):
-                self._firsts[line], offset = first, 0 if first.rank == FRONT else at_tag
+                self._firsts[line], offset = first, 0 if first.stops_a_loop else at_tag
                 if first.order != first.arrival + offset:
                     self._move(first, offset)
 
@@ -133,7 +133,7 @@ class Tenants:
         line, quotas = _line(waiter), waiter.reservation.quotas
         headroom, has_backlog = quotas.terms.headroom, line.share.run > LONG_RUN
         is_scarce = now < self.budgets[quotas.budget]
-        if not (is_scarce and headroom) or line.background or waiter.rank == FRONT:
+        if not (is_scarce and headroom) or line.background or waiter.stops_a_loop:
             return None
         for window in self._windows_of(quotas):
             quota, amount = window.quota, waiter.reservation.reserved[window.quota.index]

@@ -126,6 +126,11 @@ class Waiter:
         return self.reservation.quotas.tenant
 
     @property
+    def stops_a_loop(self) -> bool:
+        """Whether it is a blocking call that was made from inside an event loop."""
+        return self.rank == FRONT
+
+    @property
     def call(self) -> Waiter:
         """Stands for the call: the same for all of its candidates."""
         return self.candidates[0] if self.candidates else self
@@ -162,12 +167,12 @@ class Waiter:
         return self.starvation.note(denied, self.reservation, now)
 
     def wait_again(self) -> None:
-        """Forget any grant that was taken back. `max_queue` has had its say."""
+        """Forget any grant that was taken back. Like a retry, it is not subject to `max_queue`."""
         self.reservation.counted, self.charge = self.reservation.reserved, None
         self.queue_limit = None
 
     def resume(self, outcome: Admission | Exception | None) -> bool:
-        """Stop its timer and give the call any outcome. True if the call has it now."""
+        """Stop its timer and give the call any outcome. True only if that was done at once."""
         future = self.future
         if (loop := future.get_loop()) is not running_loop():
             with suppress(RuntimeError):  # its loop has closed

@@ -37,7 +37,7 @@ class Counts(ABC):
 
     @abstractmethod
     def start(self, reservation: Reservation, add_margin: bool) -> None:
-        """Begin a reservation's windows now, whether its entries are pinned or have begun."""
+        """Begin the windows of a reservation's pinned entries."""
 
     def settle(self, reservation: Reservation, used: Sequence[float]) -> None:
         """Lower the entries to `used`. What is above them is charged from now."""

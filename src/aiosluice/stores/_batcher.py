@@ -3,49 +3,26 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from math import inf
 from time import monotonic
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple
 
 from .._core.errors import StoreUnavailable
 from .._core.meter import MeterState
-from .._core.quota import Denied, Quota, Reservation
 from .._core.runtime import fork_aware, spawn
 from ._base import Connection, Entry, SharedStore, StepResult, Take, Visit
 from ._outbox import Changes, Outbox
-from ._turns import Turns
+from ._takes import Takes, Waiters
 
-SMALLEST_BATCH, LARGEST_BATCH = 8, 256
-LEAST_LEAD = 0.02  # turns in a bucket are booked this far ahead, plus a few round trips
-CLAIM_SLACK = 0.25  # a claim outlasts the time planned for its renewal by this much at least
 LINGER = 5.0  # an idle connection is kept this long
 RETRY = 0.1  # between tries while the store is down
 LONGEST_TRY = 2.0  # a failed step that took longer was held up by this process, not by the store
 
-OfferResult = Literal["granted", "offer again"] | Denied
 
-
-class Offer(NamedTuple):
-    reservation: Reservation
-    claims: Sequence[Quota]  # those that must keep room for it, as it is starving
-
-
-class Waiters(Protocol):
-    """The scheduler, as its batcher sees it."""
-
-    poll_interval: float  # those of the last offers that are denied come again within this time
-
-    def is_waiting(self) -> bool: ...
-
-    def offers(self, most: int) -> list[Offer]:
-        """The next reservations to try, in order. Each comes back through `decided`."""
-
-    def decided(self, decisions: Sequence[tuple[Reservation, OfferResult]]) -> None: ...
-
-    def unavailable(self, error: Callable[[], Exception], since: float, patience: float) -> None:
-        """The store has been down since then: fail those who have waited long enough for it."""
+class Retired(Exception):
+    """Ask the batcher that has replaced this one."""
 
 
 class _Read(NamedTuple):
@@ -70,16 +47,14 @@ class Batcher:
         self._store, self.loop, self._waiters, self._outbox = store, loop, waiters, outbox
         self._reads: list[_Read] = []
         self._sending: Changes = {}  # those of the step under way
-        self._turns = Turns(loop, lambda turn: waiters.decided([(turn, "granted")]))
+        self._takes = Takes(loop, waiters, outbox)
         self._scans = 0  # that are using the connection
         self._task: asyncio.Task[None] | None = None
         self._work = asyncio.Event()
         self._linger = True  # False once `flush` has asked the task to end
         self._retired = False
-        self._batch = LARGEST_BATCH
         self._renew_at = 0.0  # an earlier batcher may have left leases
-        self._round_trip = 0.0  # of the last step
-        self._failed = False  # whether the last step did
+        self._failed = False  # whether the last step failed
         self._down_since = inf  # the first failure since a call was last decided
         fork_aware.add(self)
 
@@ -94,16 +69,21 @@ class Batcher:
         if self not in _inherited:
             self._work.set()
             if self._task is None:
-                self._linger, self._task = not self._retired, spawn(self._run())
+                self._linger, self._task = True, spawn(self._run())
+                # It is no fault of the program's to leave it on a loop that it runs no more.
+                self._task._log_destroy_pending = False  # type: ignore[attr-defined]
 
     def retire(self) -> None:
-        """Leave the rest to another batcher. Any thread may call.
+        """Give everything back to the outbox and the line. Any thread may call, with the lock.
 
-        If its loop has stopped, its step may not have left, and a call could wait for a slot that
-        has been given back. So the entries are sent again: only they can safely be written twice.
+        Its loop may have stopped, before or after the step under way has left. So that step's takes
+        are undone, and its entries are sent again: unlike updates, they can be written twice.
         """
-        self._retired, self._linger, sending = True, False, list(self._sending.items())
-        self._outbox.put_back({key: c for key, c in sending if isinstance(c[1], Entry)})
+        self._retired = True
+        entries = {key: sent for key, sent in self._sending.items() if isinstance(sent[1], Entry)}
+        self._outbox.put_back(entries)
+        self._takes.undo()
+        self._takes.cancel_booked()
         with suppress(RuntimeError):  # its loop has closed
             self.loop.call_soon_threadsafe(self._work.set)
 
@@ -144,21 +124,30 @@ class Batcher:
             await asyncio.wait([task], timeout=LINGER)
 
     async def _run(self) -> None:
-        async with self._store.connect() as self._connection:
+        async with AsyncExitStack() as closing:
+            self._connection = await closing.enter_async_context(self._store.connect())
             try:
-                while await self._wait_for_work() and self not in _inherited:
-                    await self._send_batch()
-                    await asyncio.sleep(0)  # the calls just granted may have more to send along
-                    if self._task and self._task.cancelling():  # the client swallowed it
-                        raise asyncio.CancelledError
-            except asyncio.CancelledError:  # the loop is ending: hand in what is left
-                if self not in _inherited:
-                    await asyncio.sleep(0)
-                    self._cancel_turns()
-                    await self._send_batch()
+                await self._work_until_idle()
+            except GeneratorExit:  # it is being collected, and cannot await anything
+                closing.pop_all()
                 raise
             finally:
                 self._task = None
+
+    async def _work_until_idle(self) -> None:
+        try:
+            while await self._wait_for_work() and self not in _inherited:
+                await self._send_batch()
+                await asyncio.sleep(0)  # the calls just granted may have more to send along
+                if self._task and self._task.cancelling():  # the client swallowed it
+                    raise asyncio.CancelledError
+        except asyncio.CancelledError:  # the loop is ending: hand in what is left
+            if self not in _inherited:
+                await asyncio.sleep(0)
+                with self._outbox.lock:
+                    self._takes.cancel_booked()
+                await self._send_batch()
+            raise
 
     async def _wait_for_work(self) -> bool:
         """False when the task should end."""
@@ -174,69 +163,87 @@ class Batcher:
         return self._linger or self._busy() or (not self._failed and self._has_changes())
 
     def _busy(self) -> bool:
-        held = not self._retired and (self._outbox.has_leases or self._waiters.is_waiting())
-        return bool(held or self._reads or self._scans or self._turns.booked)
+        held = self._outbox.has_leases or self._waiters.is_waiting() or self._takes.has_booked
+        return bool(self._reads or self._scans or (held and not self._retired))
 
     def _has_changes(self) -> bool:
-        return not self._retired and self._outbox.has_changes
+        return self._outbox.has_changes and not self._retired
 
     async def _send_batch(self) -> None:
-        outbox, now = self._outbox, self.loop.time()
-        if now >= self._renew_at:
-            self._renew_at = inf
-            outbox.renew()
-        # While the store is down, send no takes to test it: a failed take would need undoing.
-        offers = [] if self._failed or self._retired else self._waiters.offers(self._batch)
-        takes = [self._take(offer, now) for offer in offers]
-        changes = outbox.collect() if offers or not self._retired else {}
-        reads, self._reads = self._reads, []
+        outbox, began = self._outbox, self.loop.time()
+        with outbox.lock:
+            if self._retired:
+                return self._wind_up()
+            if began >= self._renew_at:
+                self._renew_at = inf
+                outbox.renew()
+            # While the store is down, send no takes to test it: a failed take would need undoing.
+            takes = [] if self._failed else self._takes.collect()
+            self._sending, reads, self._reads = outbox.collect(), self._reads, []
         try:
-            result = await self._step(changes, takes, reads)
-        except BaseException as error:
-            self._undo(changes, takes, reads)
-            if not isinstance(error, Exception):
-                raise
-            self._store_down(error, now)
+            result = await self._step(takes, reads)
+        except asyncio.CancelledError as error:
+            self._end_step(takes, reads, error, began)
+            raise
+        except Exception as error:
+            self._end_step(takes, reads, error, began)
             await asyncio.sleep(RETRY)
         else:
-            lacking = self._note_generations(result, changes) if result else set()
-            self._waiters.decided(self._decisions(takes, result, lacking) if result else ())
-            self._answer(reads, result, lacking)
-        if self._retired and (changes or takes):
-            outbox.wake()  # the next batcher may have something to send again, or to renew
-        elif outbox.has_leases and not self._retired:
-            self._renew_at = min(self._renew_at, now + self._store.lease / 3)
-        if self._has_changes() or self._reads:
-            self._work.set()
+            self._end_step(takes, reads, result, began)
+        return None
 
-    def _take(self, offer: Offer, now: float) -> Take:
-        """A take is pinned if, to judge by the last step, its reply may well come late."""
-        reservation, claims = offer
-        id, first_offered = reservation.entries = reservation.entries or self._outbox.new_id(now)
-        pinned = _is_late(reservation, 2 * self._round_trip)
-        claim_for = CLAIM_SLACK + 2 * (self._waiters.poll_interval + self._round_trip)
-        lead = LEAST_LEAD + 3 * self._round_trip
-        return Take(id, reservation, now - first_offered, claims, claim_for, pinned, lead)
-
-    async def _step(
-        self, changes: Changes, takes: list[Take], reads: list[_Read]
-    ) -> StepResult | None:
+    async def _step(self, takes: list[Take], reads: list[_Read]) -> StepResult | None:
         """None if there was nothing to send."""
         names, began = [name for read in reads for name in read.names], self.loop.time()
-        if not (self._failed or changes or takes or names):
+        if not (self._failed or self._sending or takes or names):
             return None
-        self._sending = changes
-        try:
-            result = await self._connection.step(list(changes.values()), takes, names)
-        finally:
-            self._sending = {}
-        self._round_trip = self.loop.time() - began
-        if takes and self._round_trip > self._store.lease:
+        result = await self._connection.step(list(self._sending.values()), takes, names)
+        self._takes.round_trip = self.loop.time() - began
+        if takes and self._takes.round_trip > self._store.lease:
             raise TimeoutError("its reply took longer than a lease lasts")
         self._failed = False
         if takes:
             self._down_since = inf
         return result
+
+    def _end_step(
+        self,
+        takes: list[Take],
+        reads: list[_Read],
+        outcome: StepResult | BaseException | None,
+        began: float,
+    ) -> None:
+        with (outbox := self._outbox).lock:
+            sent, self._sending = self._sending, {}
+            if self._retired:  # its takes may have reached the store after they were undone
+                for take in takes:
+                    outbox.erase(take.id, take.reservation.quotas)
+                self._reads += reads
+                return self._wind_up()
+            if isinstance(outcome, BaseException):
+                outbox.put_back(sent)
+                self._takes.undo()
+                self._reads += [read for read in reads if not read.answer.done()]
+                if isinstance(outcome, Exception):
+                    self._store_down(outcome, began)
+            elif outcome:
+                lacking = self._note_generations(outcome, sent)
+                self._takes.decide(outcome, lacking)
+                self._answer(reads, outcome.states, lacking)
+            else:
+                self._answer(reads, (), set())
+            if outbox.has_leases:
+                self._renew_at = min(self._renew_at, began + self._store.lease / 3)
+            if outbox.has_changes or self._reads:
+                self._work.set()
+        return None
+
+    def _wind_up(self) -> None:
+        """It has been retired, so its task ends as soon as no scan needs its connection."""
+        self._linger, self._renew_at = False, inf
+        while self._reads:
+            if not (answer := self._reads.pop().answer).done():
+                answer.set_exception(Retired())
 
     def _note_generations(self, result: StepResult, sent: Changes) -> set[str]:
         """If the store lost anything, write again what we hold. Gives the meters short of it."""
@@ -246,70 +253,15 @@ class Batcher:
         self._store.generation = result.generation
         return self._outbox.restore(result.generations, sent)
 
-    def _decisions(
-        self, takes: list[Take], result: StepResult, lacking: set[str]
-    ) -> list[tuple[Reservation, OfferResult]]:
-        decisions: list[tuple[Reservation, OfferResult]] = []
-        denials: dict[Hashable, tuple[Denied, Reservation]] = {}
-        for take, answer in zip(takes, result.decisions, strict=True):
-            reservation = take.reservation
-            decision: OfferResult
-            if answer is None:
-                decision = _same_denial(reservation, denials) or "offer again"
-            elif isinstance(answer, Denied):
-                decision = answer = _ask_in_time(answer, take.lead)
-                denials[answer.quota.key] = answer, reservation
-            else:
-                reservation.mark, delay, reservation.seen = answer
-                decision = self._accept(take, result.now, delay, lacking)
-                if decision == "granted" and (delay or reservation.quotas.buckets):
-                    self._turns.book(reservation, delay)
-                    continue
-            decisions.append((reservation, decision))
-        if takes:  # while the store denies, a long batch is mostly wasted
-            tried = len(takes) - result.decisions.count(None)
-            size = max(2 * tried, SMALLEST_BATCH) if denials else 2 * self._batch
-            self._batch = min(size, LARGEST_BATCH)
-        return decisions
-
-    def _cancel_turns(self) -> None:
-        for reservation in self._turns.cancel():
-            self._outbox.cancel(reservation)
-            self._waiters.decided([(reservation, "offer again")])
-
-    def _accept(
-        self, take: Take, store_time: float, delay: float, lacking: set[str]
-    ) -> OfferResult:
-        """A grant is asked for again if it came late, or if its meter lacked what we hold."""
-        reservation = take.reservation
-        late = not take.pinned and _is_late(reservation, self._round_trip)
-        if late or (lacking and any(quota.meter in lacking for quota in reservation.quotas.all)):
-            self._outbox.cancel(reservation)
-            return "offer again"
-        self._outbox.lease(reservation)
-        if take.pinned and delay:
-            self.loop.call_later(delay, self._outbox.start, reservation, True)
-        elif take.pinned:
-            self._outbox.start(reservation, True, since=store_time + self._round_trip)
-        return "granted"
-
-    def _answer(self, reads: list[_Read], result: StepResult | None, lacking: set[str]) -> None:
+    def _answer(self, reads: list[_Read], states: Sequence[MeterState], lacking: set[str]) -> None:
         if lacking:  # read again, once what we hold is back
             self._reads += reads
             return
-        states = iter(result.states if result else ())
+        left = iter(states)
         for names, answer, _ in reads:
-            found = [next(states) for _ in names]
+            found = [next(left) for _ in names]
             if not answer.done():
                 answer.set_result(found)
-
-    def _undo(self, changes: Changes, takes: list[Take], reads: list[_Read]) -> None:
-        """The step may or may not have happened, so make the next one right either way."""
-        self._outbox.put_back(changes)
-        for take in takes:
-            self._outbox.undo(take.reservation)
-        self._waiters.decided([(take.reservation, "offer again") for take in takes])
-        self._reads += [read for read in reads if not read.answer.done()]
 
     def _store_down(self, cause: Exception, began: float) -> None:
         now, lasting = self.loop.time(), isinstance(cause, StoreUnavailable)
@@ -329,32 +281,3 @@ class Batcher:
         error = StoreUnavailable(f"{self._store} is unavailable ({reason}).{advice}")
         error.__cause__ = cause
         return error
-
-
-def _is_late(reservation: Reservation, delay: float) -> bool:
-    """Whether windows that began this long before the call would end too soon.
-
-    The store's reply may use half of a window's margin. The rest is for the way to the server.
-    """
-    windows = reservation.quotas.windows
-    return any(quota.lifetime is not None and delay >= quota.margin / 2 for quota in windows)
-
-
-def _ask_in_time(denied: Denied, lead: float) -> Denied:
-    """Come back early enough for a turn in a bucket to be booked ahead."""
-    if denied.quota.burst or denied.cause == "learned":
-        return denied._replace(wait=max(lead / 4, denied.wait - lead * 0.75))
-    return denied
-
-
-def _same_denial(
-    reservation: Reservation, denials: dict[Hashable, tuple[Denied, Reservation]]
-) -> Denied | None:
-    """A take that was not tried shares the denial of an earlier one that asked for no more."""
-    for quota in reservation.wanted():
-        if quota.key in denials:
-            denied, earlier = denials[quota.key]
-            no_less = reservation.reserved[quota.index] >= earlier.reserved[denied.quota.index]
-            if no_less and reservation.headroom == earlier.headroom:
-                return denied._replace(quota=quota, short=())
-    return None

@@ -10,15 +10,15 @@ import asyncio
 from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from threading import RLock
 from typing import TypeVar
 
 from .._core import bridge
 from .._core.meter import MeterState
 from .._core.runtime import fork_aware, running_loop
 from ._base import SharedStore, Visit
-from ._batcher import Batcher, Waiters
+from ._batcher import Batcher, Retired
 from ._outbox import Outbox
+from ._takes import Waiters
 
 T = TypeVar("T")
 
@@ -29,22 +29,23 @@ class Batchers:
     def __init__(self, store: SharedStore, waiters: Waiters) -> None:
         self.outbox = Outbox(store, self)
         self._store, self._waiters = store, waiters
-        self._lock = RLock()
         self._current: Batcher | None = None
-        self._waking: Batcher | None = None  # another thread has asked its loop to wake it
+        # Its loop has been asked to wake it. So it need not be asked again, and counts as at work.
+        self._waking: Batcher | None = None
         self._inherited = False
         fork_aware.add(self)
 
     def after_fork(self) -> None:
-        self._inherited, self._lock = True, RLock()
+        self._inherited = True
 
     def wake(self) -> None:
         """There is something to send."""
-        with self._lock:
+        with self.outbox.lock:
             running = running_loop()
             if self._inherited or not (loop := running or self._any_loop()):
                 return
-            batcher = self._batcher_for(loop)
+            old, batcher = self._current, self._batcher_for(loop)
+            self._current = batcher
             if batcher.loop is running:
                 self._waking = None
                 batcher.wake()
@@ -52,6 +53,8 @@ class Batchers:
                 self._waking = batcher
                 with suppress(RuntimeError):  # it has just closed, so the next batcher sends this
                     batcher.loop.call_soon_threadsafe(self.wake)
+            if old and old is not batcher:
+                old.retire()
 
     async def read(self, names: Sequence[str]) -> list[MeterState]:
         return await self._ask(lambda batcher: batcher.read(names))
@@ -66,15 +69,15 @@ class Batchers:
     async def _ask(self, request: Callable[[Batcher], Awaitable[T]]) -> T:
         """Make a request on the batcher's own loop, and again if it is replaced meanwhile."""
         while True:
-            with self._lock:
+            with self.outbox.lock:
                 self.wake()
-                batcher = self._batcher_for(get_running_loop())
+                batcher = self._current
+            assert batcher
             if batcher.loop is not get_running_loop():
                 there = asyncio.run_coroutine_threadsafe(self._ask(request), batcher.loop)
                 return await asyncio.wrap_future(there)
-            answer = await request(batcher)
-            if batcher is self._current:
-                return answer
+            with suppress(Retired):
+                return await request(batcher)
 
     def _is_at_work(self) -> bool:
         batcher = self._current
@@ -89,12 +92,10 @@ class Batchers:
         return bridge.loop_if_started()
 
     def _batcher_for(self, loop: AbstractEventLoop) -> Batcher:
-        old = self._current
-        if old and old.loop is not loop and self._is_at_work():
+        """The current one if it will do for a caller on this loop, or else one to replace it."""
+        current = self._current
+        if current and current.loop is not loop and self._is_at_work():
             loop = bridge.loop()
-        if old and old.loop is loop:
-            return old
-        new = self._current = Batcher(self._store, loop, self._waiters, self.outbox)
-        if old:
-            old.retire()
-        return new
+        if current and current.loop is loop:
+            return current
+        return Batcher(self._store, loop, self._waiters, self.outbox)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from asyncio import AbstractEventLoop
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import count
 from threading import RLock
@@ -42,16 +43,17 @@ class Outbox(Counts):
 
     def __init__(self, store: SharedStore, carrier: Carrier) -> None:
         self._store, self._carrier, self.wake = store, carrier, carrier.wake
-        self._lock = RLock()
+        self.lock = RLock()  # the one lock of the store's batchers and scheduler, too
         self._changes: Changes = {}
-        self._leases: dict[tuple[str, str], Entry] = {}  # pinned entries, which must be renewed
+        # Pinned entries, which are renewed for as long as their callers' loops are open.
+        self._leases: dict[tuple[str, str], tuple[Entry, AbstractEventLoop]] = {}
         self._named: dict[tuple[str, str], tuple[float, Entry]] = {}  # from `put`, with the time
         self._generations: dict[str, Hashable] = {}  # of meters, as the store last gave them
         self._prefix, self._serial = secrets.token_urlsafe(9), count()
         fork_aware.add(self)
 
     def after_fork(self) -> None:
-        self._lock = RLock()
+        self.lock = RLock()
 
     # What the limiter calls.
 
@@ -69,7 +71,7 @@ class Outbox(Counts):
         self, reservation: Reservation, *, add_margin: bool, open: bool, since: float
     ) -> None:
         id = reservation.entries.id
-        with self._lock:
+        with self.lock:
             for quota in reservation.wanted():
                 if quota.per and not quota.burst:
                     self._leases.pop((quota.meter, id), None)
@@ -81,7 +83,7 @@ class Outbox(Counts):
 
     def _lower(self, reservation: Reservation, amounts: Sequence[float]) -> bool:
         higher = False
-        with self._lock:
+        with self.lock:
             for quota in reservation.quotas.windows:
                 before, amount = reservation.counted[quota.index], amounts[quota.index]
                 if amount < before:
@@ -92,7 +94,7 @@ class Outbox(Counts):
 
     def release(self, reservation: Reservation, quotas: Iterable[Quota]) -> None:
         id = reservation.entries.id
-        with self._lock:
+        with self.lock:
             for quota in quotas:
                 if amount := reservation.reserved[quota.index]:
                     self._leases.pop((quota.meter, id), None)
@@ -106,21 +108,28 @@ class Outbox(Counts):
         self.undo(reservation)
 
     def undo(self, reservation: Reservation) -> None:
-        """Remove the entries of a take that the store may or may not have granted."""
-        id = reservation.entries.id
-        with self._lock:
-            for quota in reservation.quotas.with_entries:
+        """Remove the entries of a take that the store may or may not have granted.
+
+        The next take has a new id, so that a removal which is sent twice cannot reach it.
+        """
+        id, first_offered = reservation.entries
+        reservation.entries = self.new_id(first_offered)
+        self.erase(id, reservation.quotas)
+
+    def erase(self, id: str, quotas: Quotas) -> None:
+        with self.lock:
+            for quota in quotas.with_entries:
                 self._leases.pop((quota.meter, id), None)
                 self._post(quota.meter, Entry(id, 0, 0))
         self.wake()
 
     def update(self, quota: Quota, update: Update) -> None:
-        with self._lock:
+        with self.lock:
             self._post(quota.meter, update)
         self.wake()
 
     def put(self, quota: Quota, entry: Entry) -> None:
-        with self._lock:
+        with self.lock:
             self._named.pop((quota.meter, entry.id), None)
             if entry.amount:
                 self._named[quota.meter, entry.id] = monotonic(), entry
@@ -149,37 +158,40 @@ class Outbox(Counts):
         return EntryId(f"{self._prefix}{next(self._serial):x}", now)
 
     def collect(self) -> Changes:
-        with self._lock:
+        with self.lock:
             changes, self._changes = self._changes, {}
         return changes
 
     def put_back(self, changes: Changes) -> None:
         """These may not have reached the store. They go again, before those made since."""
-        with self._lock:
+        with self.lock:
             newer, self._changes = self._changes, changes
             for name, change in newer.values():
                 self._post(name, change)
 
-    def lease(self, reservation: Reservation) -> None:
+    def lease(self, reservation: Reservation, loop: AbstractEventLoop) -> None:
         """Keep a new grant's pinned entries alive."""
         id = reservation.entries.id
-        with self._lock:
+        with self.lock:
             for quota in reservation.wanted():
                 if quota.lifetime is None and not quota.burst:
                     amount = reservation.reserved[quota.index]
-                    self._leases[quota.meter, id] = self._store.entry(id, quota, amount)
+                    self._leases[quota.meter, id] = self._store.entry(id, quota, amount), loop
 
     def renew(self) -> None:
         """Extend the leases, and touch the meters of named entries so that a loss is noticed."""
-        with self._lock:
-            for (name, _), entry in list(self._leases.items()):
-                self._post(name, entry)
+        with self.lock:
+            for (name, id), (entry, loop) in list(self._leases.items()):
+                if loop.is_closed():
+                    self._leases.pop((name, id), None)
+                else:
+                    self._post(name, entry)
             for name in {name for name, _ in self._named_entries()}:
                 self._post(name, Entry("absent", 0, None))
 
     def restore(self, generations: Mapping[str, Hashable], sent: Changes) -> set[str]:
         """Write again what we hold in meters that have begun anew. Gives those that lacked any."""
-        with self._lock:
+        with self.lock:
             known = self._generations
             anew = {name for name, new in generations.items() if known.get(name, new) != new}
             if len(known) > 2 * (len(self._leases) + len(self._named)) + 1000:
@@ -190,7 +202,8 @@ class Outbox(Counts):
                 return anew
             written = {key for key, (_, c) in sent.items() if isinstance(c, Entry) and c.ttl}
             lacking = set()
-            for (name, id), entry in (self._leases | self._named_entries()).items():
+            leases = {key: entry for key, (entry, _) in self._leases.items()}
+            for (name, id), entry in (leases | self._named_entries()).items():
                 if name in anew and (name, id) not in written:
                     self._post(name, entry)
                     lacking.add(name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from asyncio import AbstractEventLoop, TimerHandle
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Hashable, Iterator
 from math import inf
 
@@ -14,33 +14,24 @@ from .._core.recent import Recent
 class Turns:
     """The store cannot know that a call left late, so this keeps the next from crowding it."""
 
-    def __init__(self, loop: AbstractEventLoop, grant: Callable[[Reservation], None]) -> None:
-        self.booked: dict[Reservation, TimerHandle] = {}  # others only ask whether it is empty
-        self._loop, self._grant = loop, grant
+    def __init__(self, loop: AbstractEventLoop) -> None:
+        self._loop = loop
         self._next: Recent[Hashable, float] = Recent()  # by quota
 
-    def book(self, reservation: Reservation, delay: float) -> None:
-        self._take_at(reservation, self._loop.time() + delay)
+    def book(self, reservation: Reservation, delay: float, take: Callable[[], None]) -> None:
+        self._take_at(reservation, self._loop.time() + delay, take)
 
-    def cancel(self) -> list[Reservation]:
-        """Gives those whose turn had yet to come."""
-        booked, self.booked = self.booked, {}
-        for timer in booked.values():
-            timer.cancel()
-        return list(booked)
-
-    def _take_at(self, reservation: Reservation, due: float) -> None:
+    def _take_at(self, reservation: Reservation, due: float, take: Callable[[], None]) -> None:
         """A turn is put off by half a turn at most, so that the rate is the store's."""
         times = (min(self._next.get(key, -inf), due + turn / 2) for key, turn in _of(reservation))
         now, at = self._loop.time(), max([due, *times])
         if now < at:
-            self.booked[reservation] = self._loop.call_at(at, self._take_at, reservation, due)
+            self._loop.call_at(at, self._take_at, reservation, due, take)
             return
-        self.booked.pop(reservation, None)
         for key, turn in _of(reservation):
             self._next.pop(key, None)
             self._next.add(key, now + turn)
-        self._grant(reservation)
+        take()
 
 
 def _of(reservation: Reservation) -> Iterator[tuple[Hashable, float]]:

@@ -135,13 +135,17 @@ class MemoryStore(Store, Counts):
                 if expires - (quota.grain if add_margin else 0) > cell.expires:
                     cell = self._add_cell(meter, expires, now)
                 cell.amount += amount
-                begun, entries[quota.position] = entries[quota.position], cell
-                if begun is None:
-                    meter.pinned -= amount
-                elif begun.expires > -inf:
-                    begun.amount -= amount
-                else:
-                    meter.used += amount
+                meter.pinned -= amount
+                entries[quota.position] = cell
+
+    def pin(self, reservation: Reservation) -> None:
+        """Hold back the windows of a reservation that has just been taken, until `start`."""
+        with self._lock:
+            for quota in reservation.quotas.windows:
+                amount = reservation.reserved[quota.index]
+                reservation.entries[quota.position].amount -= amount
+                reservation.entries[quota.position] = None
+                quota.meter.pinned += amount
 
     def _lower(self, reservation: Reservation, amounts: Sequence[float]) -> bool:
         before, higher = reservation.counted, False
