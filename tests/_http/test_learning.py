@@ -333,7 +333,11 @@ async def test_a_call_that_was_admitted_before_a_pause_does_not_lengthen_it():
 @pytest.mark.looptime(False)
 @pytest.mark.parametrize(
     ("model", "words"),
-    [(lambda: Bucket(40, 1), "requests a second"), (lambda: Sliding(20, 1), "requests per 1 s")],
+    [
+        (lambda: Bucket(40, 1), "requests a second"),
+        # Without the header, a stall of 60 ms could make the probe miss the window's end.
+        (lambda: Sliding(20, 1, retry_after=True), "requests per 1 s"),
+    ],
     ids=["pace", "window"],
 )
 async def test_a_lesson_reaches_other_processes(worker, model, words):
