@@ -1,13 +1,14 @@
 """Threads and event loops that wait in one line, though any of those loops may stop."""
 
 import asyncio
+import threading
 import time
 from asyncio import to_thread
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from support import admit, busiest, start, until, used, waiting
+from support import admit, busiest, start, used, waiting
 
 from aiosluice import Limiter, Rate, Slots, WaitTooLong, call_options
 from aiosluice._limiter import handover, shedding
@@ -145,32 +146,30 @@ async def test_a_loop_that_is_always_slow_still_gets_its_turn(worker):
     assert task.done()
 
 
-async def test_a_slot_is_renewed_when_a_second_loop_has_come_and_gone(worker):
-    limiter = Limiter(Slots(1), store=worker(lease=0.3), name="n")
-    async with limiter:
-        await to_thread(asyncio.run, limiter.status())
-        await asyncio.sleep(0.5)
-        assert await used(Limiter(Slots(1), store=worker(), name="n"), "requests") == 1
+async def test_a_loop_that_is_blocked_twice_does_not_leave_in_a_burst(worker):
+    limiter, times = Limiter(Rate(2, per=0.1), margin=0.05, store=worker(), name="n"), []
+    blocking = limiter(lambda: times.append(time.monotonic()))
+    tasks = [await start(admit(limiter)) for _ in range(10)]
+    for _ in range(2):  # the first time earns it more patience
+        thread = threading.Thread(target=blocking)
+        thread.start()
+        time.sleep(0.5)
+        await asyncio.sleep(0.01)
+    times += await finish(tasks)
+    await to_thread(thread.join)
+    assert busiest(times, 0.1) == 2
 
 
-def test_a_turn_that_was_booked_when_its_loop_ended_holds_no_slot(store_url, monkeypatch):
-    monkeypatch.setattr("aiosluice.stores._takes.LEAST_LEAD", 100)
-    limiter = Limiter(Slots(5), Rate(1, per=50, burst=1), store=store_url, name="n")
-
-    async def slots():
-        return sum(row.used for row in (await limiter.status()).limits if not row.per)
-
-    async def is_booked():
-        return await slots() == 1
-
-    async def book():
-        await admit(limiter)
-        task = await start(admit(limiter))
-        await until(is_booked)
-        assert not task.done()
-
-    asyncio.run(book())
-    assert asyncio.run(slots()) == 0
+def test_a_permit_is_left_at_once_though_another_blocking_call_is_busy():
+    limiter, entered, left = Limiter(Slots(1)), threading.Event(), threading.Event()
+    busy = Limiter(Rate(1), on_event=lambda _: (entered.set(), left.wait(30)))
+    with ThreadPoolExecutor(1) as pool:
+        with limiter:
+            pool.submit(busy(int))
+            entered.wait(30)
+        held = asyncio.run(used(limiter, "requests"))
+        left.set()
+    assert held == 0
 
 
 async def test_a_sync_call_does_not_wait_for_ever_for_the_loop_that_it_stops(worker, monkeypatch):

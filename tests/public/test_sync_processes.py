@@ -203,3 +203,17 @@ async def test_a_forked_child_waits_and_sends_on_connections_of_its_own():
         ports = await output(server.url, program)
     assert ports[0] != ports[2]
     assert ports == [ports[0]] * 2 + [ports[2]] * 2 + [ports[0]] * 2
+
+
+async def test_a_loop_whose_last_step_is_a_sync_call_ends_cleanly(store_url):
+    program = """
+    async def main():
+        async with limiter.reserve(tokens=1):
+            pass
+        call()
+
+    asyncio.run(main())
+    import gc; gc.collect()
+    print(int(max(row.used for row in asyncio.run(limiter.status()).limits)))
+    """
+    assert await output(store_url, SHARED, program) == ["8"]

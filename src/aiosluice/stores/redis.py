@@ -94,6 +94,14 @@ def _decision(take: Take, answer: Any, now: float) -> Granted | Denied | None:
     return Denied(quotas[answer.pop("position")], **_numbers(answer))
 
 
+async def _close(client: Redis) -> None:
+    try:
+        await client.aclose()
+    except asyncio.CancelledError:  # the loop is ending, and would leave the socket open
+        await client.aclose()
+        raise
+
+
 class RedisStore(SharedStore):
     """Budgets that many machines share.
 
@@ -140,7 +148,7 @@ class RedisStore(SharedStore):
             yield _Connection(self, client)
         finally:
             if pid == os.getpid():  # a forked child leaves its parent's connection alone
-                await client.aclose()
+                await _close(client)
 
     def _new_client(self) -> Redis | None:
         """None if the caller's client will do.
