@@ -95,10 +95,12 @@ class QuotaCache:
         if scope.tenant is not None and not self._caps_tenants:  # so all have the same quotas
             return self.get(scope._replace(tenant=None)).for_scope(scope)
         values = {name: None if v is None else str(v) for name, v in scope._asdict().items()}
-        values["key"] = values["key"] and key_digest(values["key"])
+        key = values.pop("key")
+        fields = {name: _field(name, value) for name, value in values.items()}
+        fields["key"] = "key", key and key_digest(key)
 
         def scope_of(names: tuple[str, ...]) -> Fields:
-            return tuple(_field(name, values[name]) for name in names)
+            return tuple(fields[name] for name in names)
 
         scopes = {names: scope_of(names) for names, _, _ in self._patterns}
         declared = [
@@ -164,7 +166,7 @@ class QuotaCache:
 
 @lru_cache(64)
 def _field(name: str, value: str | None) -> tuple[str, str | None]:
-    """Scopes that differ in one field share the others."""
+    """To save memory, the scopes of many keys share their other fields."""
     return name, value
 
 

@@ -83,7 +83,7 @@ class Scheduler(ABC):
     def join(self, waiter: Waiter) -> None:
         """Put a waiter in line, with its call's other candidates. Each one's future will answer."""
         if bridge.stops_a_loop():  # which holds up all that loop's calls for as long as it waits
-            waiter.rank = FRONT
+            waiter.stops_a_loop, waiter.rank = True, FRONT
         self._change(self._join, waiter.with_candidates())
 
     def leave(self, waiter: Waiter) -> None:
@@ -163,7 +163,7 @@ class Scheduler(ABC):
                         self._serve()
                     if self.waiters:
                         due = queues.due[0][0] if queues.due else inf
-                        self._alarm.set(min(due, handovers.due), now)
+                        self._alarm.set(due if due < handovers.due else handovers.due, now)
                     else:
                         queues.due.clear()
                         self._alarm.clear()

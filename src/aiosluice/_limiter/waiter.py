@@ -83,6 +83,7 @@ class Waiter:
         "reservation",
         "since",
         "starvation",
+        "stops_a_loop",
         "timer",
     )
 
@@ -116,6 +117,7 @@ class Waiter:
         self.charge: Charge | None = None
         self.allowed_to_wait = False  # it has been found unable to go at once, and not shed
         self.granted = False
+        self.stops_a_loop = False  # it is a blocking call that was made from inside an event loop
         self.timer: TimerHandle | None = None  # for `max_wait`
         self.block: Block | None = None  # the last one that its own denial caused
         self.starvation: Starvation | None = None  # from its first denial on
@@ -124,11 +126,6 @@ class Waiter:
     @property
     def tenant(self) -> str | None:
         return self.reservation.quotas.tenant
-
-    @property
-    def stops_a_loop(self) -> bool:
-        """Whether it is a blocking call that was made from inside an event loop."""
-        return self.rank == FRONT
 
     @property
     def call(self) -> Waiter:
