@@ -96,6 +96,10 @@ async def used(gate, unit="tokens"):
     return sum(limit.used for limit in (await gate.status()).limits if limit.unit == unit)
 
 
+async def slots(gate):
+    return sum(limit.used for limit in (await gate.status()).limits if not limit.per)
+
+
 def busiest(times, per):
     """The most of these instants that any window holds."""
     times = sorted(times)

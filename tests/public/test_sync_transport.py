@@ -26,6 +26,7 @@ from support import (
     hang_up,
     reply,
     serve,
+    slots,
     streamer,
     until,
     used,
@@ -70,10 +71,6 @@ def gate(lib):
 
 def answers(request, n):
     return reply(200, ANSWER)
-
-
-async def slots(transport):
-    return sum(row.used for row in (await transport.status()).limits if not row.per)
 
 
 async def test_threads_and_tasks_share_a_budget_and_draw_no_429(lib, gate, worker):

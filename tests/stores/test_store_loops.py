@@ -5,23 +5,11 @@ import time
 from asyncio import to_thread
 
 import pytest
-from support import admit, start, until, used
+from support import admit, slots, start, until, used
 
 from aiosluice import Limiter, Rate, Slots
-from aiosluice.stores.redis import RedisStore
-from aiosluice.stores.sqlite import SQLiteStore
 
-
-@pytest.fixture
-def store(store_url):
-    """Each call gives the store as another process would have it."""
-    if store_url.startswith("redis"):
-        return lambda **options: RedisStore(store_url, **options)
-    return lambda **options: SQLiteStore(store_url.removeprefix("sqlite:///"), **options)
-
-
-async def slots(limiter):
-    return sum(row.used for row in (await limiter.status()).limits if not row.per)
+pytestmark = pytest.mark.parametrize("worker", ["sqlite", "redis"], indirect=True)
 
 
 async def turn(times):
@@ -29,16 +17,16 @@ async def turn(times):
         await asyncio.sleep(0)
 
 
-async def test_a_slot_is_renewed_when_a_second_loop_has_come_and_gone(store):
-    limiter = Limiter(Slots(1), store=store(lease=0.6), name="n")
+async def test_a_slot_is_renewed_when_a_second_loop_has_come_and_gone(worker):
+    limiter = Limiter(Slots(1), store=worker(lease=0.6), name="n")
     async with limiter:
         await to_thread(asyncio.run, limiter.status())
         await asyncio.sleep(1)
-        assert await slots(Limiter(Slots(1), store=store(), name="n")) == 1
+        assert await slots(Limiter(Slots(1), store=worker(), name="n")) == 1
 
 
-def test_the_slot_of_a_closed_loop_lapses(store):
-    limiter, loop = Limiter(Slots(1), store=store(lease=0.3), name="n"), asyncio.new_event_loop()
+def test_the_slot_of_a_closed_loop_lapses(worker):
+    limiter, loop = Limiter(Slots(1), store=worker(lease=0.3), name="n"), asyncio.new_event_loop()
     with limiter:  # the batcher stays on the loop of blocking callers for a while
         pass
     loop.run_until_complete(limiter.__aenter__())
@@ -48,9 +36,9 @@ def test_the_slot_of_a_closed_loop_lapses(store):
 
 
 @pytest.mark.parametrize("fate", ["ended", "stopped"])
-def test_a_turn_that_was_booked_on_a_loop_holds_no_slot_without_it(store, monkeypatch, fate):
+def test_a_turn_that_was_booked_on_a_loop_holds_no_slot_without_it(worker, monkeypatch, fate):
     monkeypatch.setattr("aiosluice.stores._takes.LEAST_LEAD", 100)
-    limiter = Limiter(Slots(5), Rate(1, per=50, burst=1), store=store(), name="n")
+    limiter = Limiter(Slots(5), Rate(1, per=50, burst=1), store=worker(), name="n")
 
     async def is_booked():
         return await slots(limiter) == 1
@@ -74,8 +62,8 @@ def test_a_turn_that_was_booked_on_a_loop_holds_no_slot_without_it(store, monkey
 
 
 @pytest.mark.parametrize("turns", [2, 3])
-async def test_a_take_under_way_on_a_blocked_loop_holds_up_no_sync_call(store, turns):
-    limiter = Limiter(Slots(1), store=store(lease=600), name="n")
+async def test_a_take_under_way_on_a_blocked_loop_holds_up_no_sync_call(worker, turns):
+    limiter = Limiter(Slots(1), store=worker(lease=600), name="n")
     await admit(limiter)
     await limiter.status()
     task = asyncio.create_task(admit(limiter))
@@ -87,8 +75,8 @@ async def test_a_take_under_way_on_a_blocked_loop_holds_up_no_sync_call(store, t
 
 
 @pytest.mark.parametrize("turns", range(3, 9))
-async def test_a_removal_that_is_sent_twice_frees_no_slot_that_is_held(store, turns):
-    shared = store()
+async def test_a_removal_that_is_sent_twice_frees_no_slot_that_is_held(worker, turns):
+    shared = worker()
     limiter = Limiter(Slots(1), Rate(100, per=1), margin=0.01, store=shared, name="n")
     await admit(limiter)
     await limiter.status()
@@ -96,7 +84,7 @@ async def test_a_removal_that_is_sent_twice_frees_no_slot_that_is_held(store, tu
     async def call():
         async with limiter:
             await limiter.status()
-            return await slots(Limiter(Slots(1), store=store(), name="n"))
+            return await slots(Limiter(Slots(1), store=worker(), name="n"))
 
     task = asyncio.create_task(call())
     for times in (4, turns):  # the first reply is late, so the next step undoes its take
@@ -107,8 +95,8 @@ async def test_a_removal_that_is_sent_twice_frees_no_slot_that_is_held(store, tu
     assert await task == 1
 
 
-async def test_a_reply_that_a_blocked_loop_missed_fails_nobody(store):
-    shared = store(lease=0.3, patience=0)
+async def test_a_reply_that_a_blocked_loop_missed_fails_nobody(worker):
+    shared = worker(lease=0.3, patience=0)
     full, free = (Limiter(Slots(1), store=shared, name=name) for name in "ab")
     async with full:
         await full.status()
